@@ -4,15 +4,28 @@ VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
 PIP_INSTALL = "$(BIN)/python" -m pip install --quiet --disable-pip-version-check --no-deps --no-compile
 
-.PHONY: demo test lint docs soak test-floors test-postgres-versions test-surrealdb bench lock setup setup-floors
+# Tests start many Python processes, and each would compile the same modules anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo quick test test-slow lint docs reference soak test-floors test-postgres-versions test-surrealdb bench lock setup setup-floors
 
 demo: setup
 	cd examples/settlement && "$(BIN)/pytest" -n 2
 
+# The linters, the core, the plugin's resets, and one of each way from a project to a server.
+QUICK_TESTS = tests/core tests/meta tests/plugin/test_resets.py tests/postgres/test_reset.py \
+	tests/adoption/test_init.py tests/contracts tests/egress/test_seal.py
+
+quick: lint
+	"$(BIN)/pytest" -n 2 -q -x -m "not slow and not soak" $(QUICK_TESTS)
+
 test: setup
 	"$(BIN)/coverage" run --branch --source=src/seamkit/core -m pytest -q tests/core
 	"$(BIN)/coverage" report --fail-under=100 --show-missing --skip-covered
-	"$(BIN)/pytest" -n 2
+	"$(BIN)/pytest" -n 2 -m "not slow and not soak"
+
+test-slow: setup
+	"$(BIN)/pytest" -n 2 -m "slow and not soak"
 
 lint: setup
 	"$(BIN)/ruff" check .
@@ -23,6 +36,10 @@ lint: setup
 
 docs: setup
 	"$(BIN)/sphinx-build" --quiet --fresh-env --fail-on-warning --doctree-dir dist/doctrees docs dist/docs
+
+reference: setup
+	"$(BIN)/python" docs/make_reference.py
+	"$(BIN)/python" tests/support/surface.py > tests/meta/public_surface.txt
 
 soak: setup
 	"$(BIN)/pytest" -m soak
@@ -49,9 +66,10 @@ $(FLOORS)/.installed: pyproject.toml | setup
 	"$(BIN)/uv" pip install --quiet --native-tls --python "$(FLOORS)" --no-deps --editable .
 	touch $@
 
+# `make test` has the default version, which is 17.
 test-postgres-versions: setup
-	for version in 14 15 17 18; do \
-		SEAMKIT_TEST_POSTGRES_VERSION=$$version "$(BIN)/pytest" -n 2 tests/postgres || exit; \
+	for version in 14 15 18; do \
+		SEAMKIT_TEST_POSTGRES_VERSION=$$version "$(BIN)/pytest" -n 2 -m "not slow and not soak" tests/postgres || exit; \
 	done
 
 # Needs cargo, and ten minutes or more for the first build. The build starts from the lock file

@@ -11,7 +11,7 @@
         # Left out, as nixpkgs marks them unfree: SurrealDB, of which it has only 2.x, and MongoDB (mongodb-ce).
         packages = with pkgs; [
           python312 uv gnumake
-          postgresql_16 redis garage_2 wiremock apacheKafka jre_headless
+          postgresql_17 redis garage_2 wiremock apacheKafka jre_headless
           mysql84 rabbitmq-server opensearch mailpit
         ];
 

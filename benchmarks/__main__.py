@@ -1,5 +1,4 @@
 import argparse
-from pathlib import Path
 
 from benchmarks import (
     existing_suites,
@@ -13,7 +12,7 @@ from benchmarks import (
     opensearch,
     private_machine,
     rabbitmq,
-    rendering,
+    rehearsal,
     templates,
     venvs,
     wagtail,
@@ -22,6 +21,7 @@ from benchmarks import (
 GROUPS = {
     group.__name__: group
     for group in (
+        many_tests.adopted,
         many_tests.isolation,
         one_test.cold,
         one_test.warm,
@@ -30,7 +30,6 @@ GROUPS = {
         one_test.unconfigured,
         one_test.loading,
         private_machine.sealed_cold,
-        existing_suites.fixed_port,
         existing_suites.idle,
         wagtail.django_commits,
         wagtail.cached_wagtail,
@@ -45,6 +44,7 @@ GROUPS = {
         mongodb_mailpit.mailpit_cold,
         faults.relay,
         faults.sweep,
+        rehearsal.overhead,
         opensearch.opensearch_start,
         opensearch.opensearch_reset,
         rabbitmq.rabbitmq_start,
@@ -57,17 +57,12 @@ GROUPS = {
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"default: all of {', '.join(GROUPS)}")
 parser.add_argument("--rounds", type=int, default=5, help="timed rounds; short laps get a multiple of it")
-parser.add_argument("--chart", type=Path, help="write the chart to this SVG file")
 options = parser.parse_args()
 if unknown := set(options.groups) - set(GROUPS):
     parser.error(f"no such group: {', '.join(unknown)}")
 
 venvs.prepare()
-comparisons = []
-print(rendering.HEADER)
+print("| Work | seamkit | Beside |\n|---|---|---|")
 for name in options.groups or GROUPS:
     for comparison in GROUPS[name](options.rounds):
-        comparisons.append(comparison)
-        print(rendering.row(comparison), flush=True)
-if options.chart:
-    options.chart.write_text(rendering.chart(comparisons))
+        print(comparison.row(), flush=True)

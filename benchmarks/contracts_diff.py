@@ -26,14 +26,14 @@ _OURS = re.compile(r"in (\S+ \S+), the (?:.*? (?:at (\S+)|(?:parameter|field|hea
 
 def thinned(documents, schema, value, rng):
     """`value` without about half of its optional members."""
-    from seamkit.contracts.schemas import shapes
+    from seamkit.contracts.schema_walker import EVERY_BRANCH, child_schema, parts_of, properties_of
 
     if isinstance(value, list):
-        return [thinned(documents, shapes.child(documents, schema, "items"), each, rng) for each in value]
+        return [thinned(documents, child_schema(documents, schema, "items"), each, rng) for each in value]
     if not isinstance(value, dict):
         return value
-    declared = shapes.properties(documents, schema)
-    parts = shapes.parts(documents, schema, shapes.EVERY_BRANCH)
+    declared = properties_of(documents, schema)
+    parts = parts_of(documents, schema, EVERY_BRANCH)
     required = {name for part in parts for name in part["required"].strings()}
     return {
         name: thinned(documents, declared[name], each, rng) if name in declared else each
@@ -54,8 +54,8 @@ def flattened(value, name=""):
 def write_stubs(spec, folder):
     """The stubs, and used.json: for each operation, the places that its stub holds."""
     from seamkit.contracts.contract import Contract
-    from seamkit.contracts.live.examples import example_of
-    from seamkit.contracts.traffic.media import likeliest
+    from seamkit.contracts.media import likeliest
+    from seamkit.contracts.sample_values import example_of
 
     contract, rng, used = Contract(spec), random.Random(1), {}
     documents = contract.documents

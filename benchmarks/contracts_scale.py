@@ -43,8 +43,8 @@ def example(documents, node, depth=0):
 
 def write_stubs(spec, work):
     """Folders of stubs: one for each operation, and one for each size."""
-    from seamkit.contracts.spec.documents import Documents
-    from seamkit.contracts.spec.operations import read_operations
+    from seamkit.contracts.documents import Documents
+    from seamkit.contracts.operations import read_operations
 
     documents = Documents(spec)
     replies = []

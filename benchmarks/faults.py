@@ -1,4 +1,4 @@
-"""What the relay of `faults = true` costs, and how long a sweep takes."""
+"""What the relay of `faults = true` costs, and how long the sweeps take."""
 
 import os
 import re
@@ -23,7 +23,6 @@ _TRIPS = 2000
 _SWEEP = {
     "pyproject.toml": """
         [tool.seamkit]
-        edition = 2
 
         [tool.seamkit.services.ledger]
         type = "postgres"
@@ -49,27 +48,63 @@ _SWEEP = {
             print(f"took {time.perf_counter() - began}")
     """,
 }
+_RACE = _SWEEP | {
+    "schema.sql": "create table entry (id int primary key, n int); insert into entry values (1, 0), (2, 0)",
+    "test_sweep.py": """
+        import time
+        from functools import partial
+
+        import psycopg
+
+        def test_sweep(ledger, race_sweep):
+            def count(id):
+                with psycopg.connect(ledger.url) as db:
+                    for _ in range(5):  # and BEGIN and COMMIT
+                        db.execute("update entry set n = n + 1 where id = %s", [id])
+
+            began = time.perf_counter()
+            for race in race_sweep(ledger):
+                race.run(partial(count, 1), partial(count, 2))
+                assert ledger.committed("select n from entry") == [(5,), (5,)]
+            took = time.perf_counter() - began
+            assert race.number == 62
+
+            began = time.perf_counter()
+            for _ in range(race.number):
+                count(1), count(2)
+                assert ledger.committed("select n from entry") == [(5,), (5,)]
+                ledger.reset()
+            print(f"took {took} beside {time.perf_counter() - began}")
+    """,
+}
 
 
 def relay(rounds: int) -> Iterator[Comparison]:
     """Both lead to the same server, and neither has a fault. Needs `go`, to build Toxiproxy."""
     services = {kind: {"faults": True} for kind in ("postgres", "redis")}
     folder = Contender("relay", "seamkit", {}).folder
-    project = Project.from_table(folder, {"edition": 2, "provider": "native", "services": services})
+    project = Project.from_table(folder, {"provider": "native", "services": services})
     with Run(project) as run, _toxiproxy() as through_toxiproxy:
         for kind in services:
             lease = run.lease(kind)
             urls = [lease.url, through_toxiproxy(lease.direct_url)]
             laps = [[_round_trip(kind, url) for url in urls] for _ in range(3 * rounds)]
             ours, theirs = zip(*laps, strict=True)
-            yield Comparison(f"A round trip to {kind} with `faults`", "Toxiproxy 2.11", ours, theirs, 1, "µs")
+            yield Comparison(f"A round trip to {kind} with `faults`", "Toxiproxy 2.11", ours, theirs, "µs")
 
 
 def sweep(rounds: int) -> Iterator[Comparison]:
     contender = Contender("sweep", "seamkit", _SWEEP, NATIVE)
     outputs = "".join(contender.run("pytest", "-s") for _ in range(rounds))
     times = [float(each) for each in re.findall(r"took ([\d.]+)", outputs)]
-    yield Comparison("A sweep of 20 exchanges on Postgres", "the limit", times, [2.0], 1)
+    yield Comparison("A sweep of 20 exchanges on Postgres", "", times, [])
+
+    contender = Contender("race", "seamkit", _RACE, NATIVE)
+    outputs = "".join(contender.run("pytest", "-s") for _ in range(rounds))
+    laps = [tuple(map(float, lap)) for lap in re.findall(r"took ([\d.]+) beside ([\d.]+)", outputs)]
+    yield Comparison("A race of two actors with five statements each", "", [swept for swept, _ in laps], [])
+    ours, serial = ([seconds / 62 * 1000 for seconds in times] for times in zip(*laps, strict=True))
+    yield Comparison("One of its 62 rounds", "One after the other, and a reset", ours, serial, "ms")
 
 
 def _round_trip(kind: str, url: str) -> float:

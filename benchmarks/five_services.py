@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from urllib.request import urlopen
 
-from benchmarks.racing import EDITION, NATIVE, Comparison, Contender, race
+from benchmarks.racing import NATIVE, TABLE, Comparison, Contender, race
 from seamkit import Lease, LeaseRequest, Owner, TestInfo
 from seamkit.config.project import Project
 from seamkit.runtime.run import Run
@@ -18,6 +18,13 @@ _TABLES = {
     "kafka": 'topics = ["orders", "orders-dlq"]',
     "s3": "",
     "wiremock": 'stubs = "partner"',
+}
+#: What `seamkit init` adds for an existing suite.
+_ADOPTED = {
+    "postgres": 'server = "dedicated"\nlocal_port = 5432\npassword = "secret"',
+    "redis": 'server = "dedicated"\nlocal_port = 6379\npassword = ""',
+    "kafka": 'server = "dedicated"\nlocal_port = 9092',
+    "s3": 'server = "dedicated"',
 }
 _STUBS = [{"request": {"url": f"/orders/{number}"}, "response": {"status": 200}} for number in range(10)]
 _FILES = {
@@ -33,32 +40,35 @@ _USES: dict[str, Callable[..., object]] = {
 }
 
 
-def _project(*kinds: str) -> Contender:
-    config = "\n".join(f"[tool.seamkit.services.{kind}]\n{_TABLES[kind]}" for kind in kinds)
+def _project(*kinds: str, adopted: bool = True) -> Contender:
+    config, further = ('start = "eager"\non_blocked = "warn"\n', _ADOPTED) if adopted else ("", {})
+    for kind in kinds:
+        config += f"[tool.seamkit.services.{kind}]\n{_TABLES[kind]}\n{further.get(kind, '')}\n"
     test = f"def test_up({', '.join(kinds)}):\n    assert {kinds[0]}.url"
-    files = _FILES | {"pyproject.toml": EDITION + config, "test_up.py": test}
+    files = _FILES | {"pyproject.toml": TABLE + config, "test_up.py": test}
     return Contender(" and ".join(kinds), "seamkit", files, NATIVE)
 
 
 def five_cold(rounds: int) -> Iterator[Comparison]:
     together, *alone = race([_project(*_TABLES), *map(_project, _TABLES)], rounds)
     name, slowest = max(zip(_TABLES, alone, strict=True), key=lambda each: statistics.median(each[1]))
-    yield Comparison("All five services from cold", f"the slowest alone ({name})", together, slowest, 1.5)
+    yield Comparison("All five services from cold", f"the slowest alone ({name})", together, slowest)
 
 
 def five_reset(rounds: int) -> Iterator[Comparison]:
     """In one process, since pytest's own start would drown a few milliseconds."""
-    folder = _project(*_TABLES).folder
+    folder = _project(*_TABLES, adopted=False).folder
     found = Project.find(folder)
     project = Project(found.root, found.settings.model_copy(update={"provider": "native"}))
     resets: dict[str, list[float]] = {kind: [] for kind in _TABLES}
     remakes: dict[str, list[float]] = {kind: [] for kind in _TABLES}
-    with Run(project) as run:
+    # The peer has servers of its own, since a reset covers all of a server that one worker has alone.
+    with Run(project) as run, Run(project) as peer:
 
         def make(kind: str) -> Lease:
-            return run.services[kind].lease(LeaseRequest(run.server(kind), Owner.current(run.owner.run)))
+            return peer.services[kind].lease(LeaseRequest(peer.server(kind), Owner.current(peer.owner.run)))
 
-        run.open(_TABLES)
+        run.make_leases(_TABLES)
         disposable = {kind: make(kind) for kind in _TABLES}
         for _ in range(rounds * 6):
             for kind, use in _USES.items():
@@ -80,6 +90,4 @@ def five_reset(rounds: int) -> Iterator[Comparison]:
         reset, anew = statistics.median(resets[kind]), statistics.median(remakes[kind])
         print(f"{kind}: reset {reset:.1f} ms, anew {anew:.1f} ms", file=sys.stderr)
     ours, theirs = ([sum(lap) for lap in zip(*times.values(), strict=True)] for times in (resets, remakes))
-    yield Comparison(
-        "Reset after a test that used all five", "deleting and recreating", ours, theirs, 0.25, "ms"
-    )
+    yield Comparison("Reset after a test that used all five", "deleting and recreating", ours, theirs, "ms")

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-from benchmarks.racing import EDITION, NATIVE, Comparison, Contender, race
+from benchmarks.racing import NATIVE, TABLE, Comparison, Contender, race
 
 # With the cache, no round but the first would run the migrations.
-_CONFIG = EDITION + 'template_cache = false\n[tool.seamkit.services.postgres]\nmigrations = "schema.sql"'
+_CONFIG = TABLE + 'template_cache = false\n[tool.seamkit.services.postgres]\nmigrations = "schema.sql"'
 _SEED = """
     create table items (id int primary key, name text not null);
     insert into items select n, 'item ' || n from generate_series(1, {rows}) n;
@@ -43,7 +43,7 @@ def large_seed(rounds: int) -> Iterator[Comparison]:
     with _project("", "").warm() as bridge:
         field = [_project(_SEED.format(rows=rows), _UPDATES, bridge) for rows in (200_000, 10)]
         large, small = race(field, rounds)
-    yield Comparison("200 tests that update one row of 200,000", "the same on ten rows", large, small, 2)
+    yield Comparison("200 tests that update one row of 200,000", "the same on ten rows", large, small)
 
 
 def many_tables(rounds: int) -> Iterator[Comparison]:
@@ -60,7 +60,7 @@ def many_tables(rounds: int) -> Iterator[Comparison]:
             "migrations", "plain", {"schema.sql": schema, "test_it.py": _MIGRATIONS_ALONE}, bridge
         )
         first, migrations = race([cold, alone], min(rounds, 3))
-    yield Comparison("The first test on 2,000 tables", "the migrations alone", first, migrations, 1.5)
+    yield Comparison("The first test on 2,000 tables", "the migrations alone", first, migrations)
 
 
 def _project(schema: str, tests: str, env: Mapping[str, str] | None = None) -> Contender:

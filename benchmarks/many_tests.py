@@ -1,10 +1,10 @@
-"""The cost of isolation: long suites of committing tests on one running Postgres."""
+"""The cost of isolation: long suites of tests that write to Postgres."""
 
 import json
 from collections.abc import Iterator, Mapping
 from urllib.parse import urlsplit
 
-from benchmarks.racing import EDITION, NATIVE, Comparison, Contender, race
+from benchmarks.racing import NATIVE, TABLE, Comparison, Contender, race
 
 _TESTS = """
     import pytest
@@ -34,6 +34,29 @@ _PYTEST_POSTGRESQL = """
         load=[Path("schema.sql")]
     )
     connection = factories.postgresql("server")
+"""
+# What `seamkit init` writes for an existing suite that has its address written into it.
+_AS_INIT_WRITES = """
+    [tool.seamkit]
+    start = "eager"
+    on_blocked = "warn"
+
+    [tool.seamkit.services.postgres]
+    server = "dedicated"
+    local_port = 5432
+    database = "shop"
+    user = "shop"
+    password = "shop"
+    migrations = "schema.sql"
+    export = { DATABASE_URL = "{url}" }
+"""
+_OWN_CONNECTION = """
+    import os, psycopg, pytest
+
+    @pytest.fixture(scope="session")
+    def connection():
+        with psycopg.connect(os.environ["DATABASE_URL"], autocommit=True) as connection:
+            yield connection
 """
 # Inside its outer transaction the test's own becomes a savepoint, so nothing is really committed.
 _ROLLBACK = """
@@ -78,7 +101,7 @@ def _schema(tables: int, seeded_rows: int = 0) -> str:
 
 def committing(env: Mapping[str, str], *, count: int = 1000, conftest: str = "", **shape: int) -> Contender:
     files = {
-        "pyproject.toml": EDITION + '[tool.seamkit.services.postgres]\nmigrations = "schema.sql"',
+        "pyproject.toml": TABLE + '[tool.seamkit.services.postgres]\nmigrations = "schema.sql"',
         "schema.sql": _schema(**{"tables": 50, **shape}),
         "conftest.py": _SEAMKIT + conftest,
         "test_orders.py": _TESTS.format(count=count),
@@ -89,6 +112,21 @@ def committing(env: Mapping[str, str], *, count: int = 1000, conftest: str = "",
 def _rollback(url: str, *, count: int = 1000, conftest: str = "") -> Contender:
     files = {"conftest.py": _ROLLBACK + conftest, "test_orders.py": _TESTS.format(count=count)}
     return Contender("rollback", "plain", files, {"DATABASE_URL": _migrated(url)})
+
+
+def _existing_suite(name: str, conftest: str) -> Contender:
+    files = {**committing({}).files, "pyproject.toml": _AS_INIT_WRITES, "conftest.py": conftest}
+    return Contender(name, "seamkit", files, NATIVE)
+
+
+def adopted(rounds: int) -> Iterator[Comparison]:
+    """seamkit's times include starting and stopping its server. The peer's server is running already."""
+    field = [_existing_suite("committing", _OWN_CONNECTION), _existing_suite("rolling back", _ROLLBACK)]
+    with committing({}).warm() as bridge:
+        committed, rolled_back, peer = race([*field, _rollback(bridge["SEAMKIT_POSTGRES_URL"])], rounds)
+    beside = "a rollback fixture on a running server"
+    yield Comparison("1,000 committing tests, 50 tables, dedicated and sealed", beside, committed, peer)
+    yield Comparison("The same tests, which roll back by themselves", beside, rolled_back, peer)
 
 
 def isolation(rounds: int) -> Iterator[Comparison]:
@@ -110,16 +148,16 @@ def isolation(rounds: int) -> Iterator[Comparison]:
         # Its lap takes over a minute, and leaves the server writing for a while.
         ours_again, cloned = race([field[0], cloning], min(rounds, 3))
     work = "1,000 committing tests, 50 tables"
-    yield Comparison(work, "pytest-postgresql", ours_again, cloned, 1 / 8)
-    yield Comparison(work, "a rollback fixture", ours, rolled_back, 3)
-    yield Comparison("The same, 500 tables", "seamkit, 50 tables", wide, ours, 2)
-    yield Comparison("The same, 100,000 seeded rows", "seamkit, no seed", seeded, ours, 2)
+    yield Comparison(work, "pytest-postgresql", ours_again, cloned)
+    yield Comparison(work, "a rollback fixture", ours, rolled_back)
+    yield Comparison("The same, 500 tables", "seamkit, 50 tables", wide, ours)
+    yield Comparison("The same, 100,000 seeded rows", "seamkit, no seed", seeded, ours)
 
 
 def growth(rounds: int) -> Iterator[Comparison]:
     with committing({}).warm() as bridge:
         long, short = race([committing(bridge, count=10_000), committing(bridge)], min(rounds, 3))
-    yield Comparison("10,000 tests", "1,000 tests", long, short, 10)
+    yield Comparison("10,000 tests", "1,000 tests", long, short)
 
 
 def retention(rounds: int) -> Iterator[Comparison]:
@@ -128,8 +166,8 @@ def retention(rounds: int) -> Iterator[Comparison]:
         memory, connections = _gauge(committing(bridge, count=10_000, conftest=_GAUGE))
         _, at_first = _gauge(committing(bridge, conftest=_GAUGE))
         unaided, _ = _gauge(_rollback(bridge["SEAMKIT_POSTGRES_URL"], count=10_000, conftest=_GAUGE))
-    yield Comparison("10,000 tests: memory gained", "seamkit not installed", [memory], [unaided], 1.1, "MiB")
-    yield Comparison("10,000 tests: connections", "1,000 tests", [connections], [at_first], 1, "")
+    yield Comparison("10,000 tests: memory gained", "seamkit not installed", [memory], [unaided], "MiB")
+    yield Comparison("10,000 tests: connections", "1,000 tests", [connections], [at_first], "")
 
 
 def _gauge(contender: Contender) -> tuple[float, int]:

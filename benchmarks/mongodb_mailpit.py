@@ -4,34 +4,26 @@ from collections.abc import Iterator
 
 from benchmarks.racing import NATIVE, Comparison, Contender, race
 
-_TABLE = "[tool.seamkit]\nedition = 2\n[tool.seamkit.services.{}]\n{}"
+_TABLE = "[tool.seamkit]\n[tool.seamkit.services.{}]\n{}"
 _LAPS = """
 import time
 
-def laps(work, **ways):
+def laps(work, lease):
     for _ in range(30):
-        for name, clean in ways.items():
-            work()
-            began = time.perf_counter()
-            clean()
-            print(1000 * (time.perf_counter() - began), file=open(name, "a"))
-            ways["ours"]()
+        work()
+        began = time.perf_counter()
+        lease.reset()
+        print(1000 * (time.perf_counter() - began), file=open("laps", "a"))
 """
 _MONGODB = """
 def test_laps(mongodb):
     db = mongodb.client.get_database()
-    seeded = mongodb.documents("products")
 
     def work():
         db.products.update_one({"_id": 1}, {"$inc": {"stock": -1}}, upsert=True)
         db.orders.insert_many([{"product": 1}, {"product": 2}])
 
-    def drop():
-        mongodb.client.drop_database(db)
-        if seeded:
-            db.products.insert_many(seeded)
-
-    laps(work, ours=mongodb.reset, theirs=drop)
+    laps(work, mongodb)
 """
 _MAILPIT = """
 import smtplib
@@ -41,7 +33,7 @@ def test_laps(mailpit):
         with smtplib.SMTP(mailpit.host, mailpit.port, "localhost") as smtp:
             smtp.sendmail("shop@example.com", "ann@example.com", "Subject: Welcome\\r\\n\\r\\nHello")
 
-    laps(work, ours=mailpit.reset)
+    laps(work, mailpit)
 """
 _PRODUCTS = "".join(f'{{"_id": {number}, "stock": 3}}\n' for number in range(100))
 
@@ -51,40 +43,38 @@ def _project(kind: str, table: str, test: str) -> Contender:
     return Contender(kind, "seamkit", files, NATIVE)
 
 
-def _laps(kind: str, table: str, test: str, rounds: int) -> dict[str, list[float]]:
+def _laps(kind: str, table: str, test: str, rounds: int) -> list[float]:
     project = _project(kind, table, _LAPS + test)
     for _ in range(rounds):
         project.run("pytest")
-    files = (project.folder / name for name in ("ours", "theirs"))
-    return {file.name: [*map(float, file.read_text().split())] for file in files if file.exists()}
+    return [float(lap) for lap in (project.folder / "laps").read_text().split()]
 
 
-def _cold(kind: str, name: str, rounds: int, target: float) -> Comparison:
+def _cold(kind: str, name: str, rounds: int) -> Comparison:
     projects = [
         _project(each, "", f"def test_it({each}):\n    assert {each}.url") for each in (kind, "postgres")
     ]
     ours, theirs = race(projects, rounds)
-    return Comparison(f"One test on {name} from cold", "the same on Postgres", ours, theirs, target)
+    return Comparison(f"One test on {name} from cold", "the same on Postgres", ours, theirs)
 
 
 def mongodb_reset(rounds: int) -> Iterator[Comparison]:
-    for where, table, beside in (
-        ("on a shared server", "", "dropping the database"),
-        ("on a dedicated server", 'server = "dedicated"', "dropping the database"),
-        ("with 100 seeded documents", 'seed = "products.json"', "dropping and seeding it"),
+    for where, table in (
+        ("on a shared server", ""),
+        ("on a dedicated server", 'server = "dedicated"'),
+        ("with 100 seeded documents", 'seed = "products.json"'),
     ):
-        laps = _laps("mongodb", table, _MONGODB, rounds)
-        yield Comparison(f"A MongoDB reset {where}", beside, laps["ours"], laps["theirs"], 1, "ms")
+        yield Comparison(f"A MongoDB reset {where}", "", _laps("mongodb", table, _MONGODB, rounds), [], "ms")
 
 
 def mongodb_cold(rounds: int) -> Iterator[Comparison]:
-    yield _cold("mongodb", "MongoDB", rounds, 4)
+    yield _cold("mongodb", "MongoDB", rounds)
 
 
 def mailpit_reset(rounds: int) -> Iterator[Comparison]:
-    ours = _laps("mailpit", "", _MAILPIT, rounds)["ours"]
-    yield Comparison("A Mailpit reset after one message", "the limit", ours, [5.0], 1, "ms")
+    ours = _laps("mailpit", "", _MAILPIT, rounds)
+    yield Comparison("A Mailpit reset after one message", "", ours, [], "ms")
 
 
 def mailpit_cold(rounds: int) -> Iterator[Comparison]:
-    yield _cold("mailpit", "Mailpit", rounds, 1)
+    yield _cold("mailpit", "Mailpit", rounds)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from benchmarks.racing import NATIVE, Comparison, Contender, race
 
-_TABLE = "[tool.seamkit]\nedition = 2\nservices.{}.migrations = 'schema.sql'"
+_TABLE = "[tool.seamkit]\nservices.{}.migrations = 'schema.sql'"
 _SCHEMA = "".join(
     f"create table t{number} (id serial primary key, name varchar(50), amount int, made timestamp);\n"
     for number in range(50)
@@ -40,12 +40,10 @@ def mysql_reset(rounds: int) -> Iterator[Comparison]:
     ours, theirs = (
         [*map(float, (project.folder / name).read_text().split())] for name in ("reset", "truncate")
     )
-    yield Comparison(
-        "A MySQL reset after a small test, 50 tables", "truncating them", ours, theirs, 0.2, "ms"
-    )
+    yield Comparison("A MySQL reset after a small test, 50 tables", "truncating them", ours, theirs, "ms")
 
 
 def mysql_cold(rounds: int) -> Iterator[Comparison]:
     test = "def test_it({0}):\n    assert {0}.count('t1') == 0"
     ours, theirs = race([_project(kind, test.format(kind)) for kind in ("mysql", "postgres")], rounds)
-    yield Comparison("One test on MySQL from cold, 50 tables", "the same on Postgres", ours, theirs, 4.0)
+    yield Comparison("One test on MySQL from cold, 50 tables", "the same on Postgres", ours, theirs)

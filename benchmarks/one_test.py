@@ -1,15 +1,15 @@
-"""The cost of starting: one test on Postgres and Redis, and a project that does not use seamkit."""
+"""The cost of starting: one test on two servers, and a project that does not use seamkit."""
 
 import json
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.racing import EDITION, Comparison, Contender, race
+from benchmarks.racing import NATIVE, TABLE, Comparison, Contender, race
 from seamkit import Service
 from seamkit.config.project import Project
-from seamkit.providers.compose.endpoint import engine_answers
 from seamkit.providers.compose.files import fill_in, image_of, read_profile
+from seamkit.providers.docker import engine_answers
 from seamkit.runtime.catalog import load_services
 
 _TEST = """
@@ -65,11 +65,49 @@ _PYTEST_DOCKER = """
         docker_services.wait_until_responsive(responsive, timeout=60, pause=0.1)
         return database, store
 """
+_DEDICATED = """
+start = "eager"
+services.postgres = { server = "dedicated", local_port = 5432 }
+services.redis = { server = "dedicated", local_port = 6379 }
+"""
+_ADOPTED = """
+start = "eager"
+on_blocked = "warn"
+
+[tool.seamkit.services.postgres]
+server = "dedicated"
+local_port = 5432
+password = "secret"
+export = { DATABASE_URL = "{url}" }
+
+[tool.seamkit.services.rabbitmq]
+server = "dedicated"
+local_port = 5672
+password = ""
+export = { BROKER_URL = "{url}" }
+"""
+_ADOPTED_TEST = """
+    import os, pika, psycopg
+
+    def test_both():
+        with psycopg.connect(os.environ["DATABASE_URL"]) as connection:
+            assert connection.execute("select 1").fetchone() == (1,)
+        with pika.BlockingConnection(pika.URLParameters(os.environ["BROKER_URL"])) as connection:
+            assert connection.channel().queue_declare("orders", durable=True).method.queue
+"""
 
 
-def _seamkit(provider: str) -> Contender:
-    config = EDITION + "[tool.seamkit.services]\npostgres = {}\nredis = {}"
-    files = {"pyproject.toml": config, "conftest.py": _SEAMKIT, "test_both.py": _TEST}
+class _Lent(Contender):
+    """A project whose warm servers are cleaned after each run, which must not slow the next contender."""
+
+    def time(self) -> float:
+        took = super().time()
+        self.run("seamkit", "status")  # It waits until they are ready.
+        return took
+
+
+def _seamkit(provider: str, config: str = _DEDICATED) -> Contender:
+    files = {"pyproject.toml": TABLE + config, "conftest.py": _SEAMKIT, "test_both.py": _TEST}
     return Contender(f"seamkit, {provider}", "seamkit", files, {"SEAMKIT_PROVIDER": provider})
 
 
@@ -106,16 +144,28 @@ def cold(rounds: int) -> Iterator[Comparison]:
     native, containers, compose, docker = race(
         [_seamkit("native"), testcontainers, ours, pytest_docker], rounds
     )
-    yield Comparison("One test on Postgres and Redis, native", "testcontainers", native, containers, 0.4)
-    yield Comparison("The same on compose", "pytest-docker", compose, docker, 0.9)
+    yield Comparison("One test on dedicated Postgres and Redis, native", "testcontainers", native, containers)
+    yield Comparison("The same on compose", "pytest-docker", compose, docker)
 
 
 def warm(rounds: int) -> Iterator[Comparison]:
-    attached = _seamkit("native")
+    attached = _seamkit("native", "services = { postgres = {}, redis = {} }")
     with attached.warm() as bridge:
         plain = Contender("no plugin", "plain", {"conftest.py": _NO_PLUGIN, "test_both.py": _TEST}, bridge)
         ours, theirs = race([attached, plain], rounds * 3)
-    yield Comparison("One test after `seamkit up`", "no plugin, servers up", ours, theirs, 1.5)
+    yield Comparison(
+        "One test after `seamkit up`, shared Postgres and Redis", "no plugin, servers up", ours, theirs
+    )
+
+    test = {"test_both.py": _ADOPTED_TEST}
+    adopted = _Lent("seamkit, dedicated", "seamkit", test | {"pyproject.toml": TABLE + _ADOPTED}, NATIVE)
+    # With no seal, the peer's servers listen on the machine themselves, and no relay slows it.
+    config = TABLE + "egress = 'off'\nservices = { postgres = {}, rabbitmq = {} }"
+    with adopted.warm(), Contender("servers", "seamkit", {"pyproject.toml": config}, NATIVE).warm() as bridge:
+        urls = {"DATABASE_URL": bridge["SEAMKIT_POSTGRES_URL"], "BROKER_URL": bridge["SEAMKIT_RABBITMQ_URL"]}
+        ours, theirs = race([adopted, Contender("no plugin", "plain", test, urls)], rounds * 3)
+    work = "One test after `seamkit up`, dedicated Postgres and RabbitMQ"
+    yield Comparison(work, "no plugin, servers up", ours, theirs)
 
 
 def unconfigured(rounds: int) -> Iterator[Comparison]:
@@ -124,20 +174,20 @@ def unconfigured(rounds: int) -> Iterator[Comparison]:
         "test_unit.py": "def test_sum():\n    assert 1 + 1 == 2",
     }
     ours, theirs = race([Contender(venv, venv, files) for venv in ("seamkit", "plain")], rounds * 12)
-    yield Comparison("A project without `[tool.seamkit]`", "seamkit not installed", ours, theirs, 1.03)
+    yield Comparison("A project without `[tool.seamkit]`", "seamkit not installed", ours, theirs)
 
 
 def loading(rounds: int) -> Iterator[Comparison]:
-    """What plugin/loading.py saves in a configured project whose test starts nothing."""
+    """What `loading_quickly` saves in a configured project whose test starts nothing."""
     files = {
-        "pyproject.toml": EDITION + "unit_paths = ['.']\nservices.redis = {}",
+        "pyproject.toml": TABLE + "unit_paths = ['.']\nservices.redis = {}",
         "test_sum.py": "def test_sum(): assert 1 + 1",
     }
-    undo = "import contextlib, seamkit.plugin.loading as it\nit.loading_quickly = contextlib.nullcontext"
+    undo = "import contextlib, seamkit.plugin as it\nit.loading_quickly = contextlib.nullcontext"
     env = {"PYTHONPATH": ".", "PYTEST_PLUGINS": "plainly"}
     field = [
         Contender("seamkit", "seamkit", files),
         Contender("plainly", "seamkit", {**files, "plainly.py": undo}, env),
     ]
     quickly, plainly = race(field, 3 * rounds)
-    yield Comparison("A unit test in a configured project", "plain imports", quickly, plainly, 0.95)
+    yield Comparison("A unit test in a configured project", "plain imports", quickly, plainly)

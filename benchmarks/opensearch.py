@@ -3,7 +3,7 @@
 import os
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from shutil import copytree
@@ -13,14 +13,14 @@ from benchmarks.racing import Comparison
 from seamkit import eventually
 from seamkit.config.project import Project
 from seamkit.network.http import HttpClient
-from seamkit.providers.native.launch import free_port
+from seamkit.providers.native.server import free_port
 from seamkit.providers.native.toolchains import Installation
 from seamkit.runtime.catalog import load_services
 from seamkit.runtime.run import Run
 from seamkit.services.opensearch.admin import version_when_ready
 from seamkit.services.opensearch.native import NODE_SETTINGS, release_of
 
-_TABLE = {"edition": 2, "provider": "native", "services": {"opensearch": {"startup_timeout": 600}}}
+_TABLE = {"provider": "native", "services": {"opensearch": {"startup_timeout": 600}}}
 
 
 def opensearch_start(rounds: int) -> Iterator[Comparison]:
@@ -31,7 +31,7 @@ def opensearch_start(rounds: int) -> Iterator[Comparison]:
         ours, theirs = zip(
             *((_start(project), _start_by_script(project)) for _ in range(rounds)), strict=True
         )
-    yield Comparison("Starting OpenSearch", "`bin/opensearch`", ours, theirs, 1)
+    yield Comparison("Starting OpenSearch", "`bin/opensearch`", ours, theirs)
 
 
 def opensearch_reset(rounds: int) -> Iterator[Comparison]:
@@ -46,16 +46,15 @@ def opensearch_reset(rounds: int) -> Iterator[Comparison]:
             for path in paths:
                 assert client.request(method, path, json=body).status < 300
 
-        def lap(clean: Callable[[], object]) -> float:
+        def lap() -> float:
             send("PUT", "/orders/_doc/1?refresh", "/users/_doc/1?refresh", body={"state": "new"})
             send("GET", "/orders/_search")
             began = time.perf_counter()
-            clean()
+            lease.reset()
             return (time.perf_counter() - began) * 1e3
 
-        laps = [(lap(lease.reset), lap(lambda: send("DELETE", "/*"))) for _ in range(10 * rounds + 5)]
-        ours, theirs = zip(*laps[5:], strict=True)
-        yield Comparison("An OpenSearch reset", "`DELETE /*`", ours, theirs, 1, "ms")
+        laps = [lap() for _ in range(10 * rounds + 5)]
+        yield Comparison("An OpenSearch reset", "", laps[5:], [], "ms")
 
 
 def _start(project: Project) -> float:

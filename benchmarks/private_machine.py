@@ -14,7 +14,6 @@ _TEST = """
 """
 _SHARED = """
     [tool.seamkit]
-    edition = 2
     egress = "guard"
     [tool.seamkit.services]
     postgres = {}
@@ -22,7 +21,6 @@ _SHARED = """
 """
 _DEDICATED = """
     [tool.seamkit]
-    edition = 2
     egress = "sealed"
     [tool.seamkit.services]
     postgres = { server = "dedicated", local_port = 5432 }
@@ -37,5 +35,5 @@ def sealed_cold(rounds: int) -> Iterator[Comparison]:
     ]
     ours, theirs = race(contenders, rounds * 3)
     yield Comparison(
-        "One test on dedicated Postgres and Redis, sealed", "shared servers, guard", ours, theirs, 1.25
+        "One test on dedicated Postgres and Redis, sealed", "shared servers, guard", ours, theirs
     )

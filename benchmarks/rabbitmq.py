@@ -10,7 +10,7 @@ import pika
 from benchmarks.racing import Comparison, Contender
 from seamkit.config.project import Project
 from seamkit.runtime.run import Run
-from seamkit.services.rabbitmq.management import Management, path
+from seamkit.services.rabbitmq.admin import Management, path
 
 
 def rabbitmq_start(rounds: int) -> Iterator[Comparison]:
@@ -18,7 +18,7 @@ def rabbitmq_start(rounds: int) -> Iterator[Comparison]:
     for _ in range(rounds):
         with _run() as run:
             times.append(_timed(partial(run.lease, "rabbitmq")))
-    yield Comparison("RabbitMQ: start and first lease", "a limit of 15 s", times, [15.0], 1)
+    yield Comparison("RabbitMQ: start and first lease", "", times, [])
 
 
 def rabbitmq_reset(rounds: int) -> Iterator[Comparison]:
@@ -40,14 +40,14 @@ def rabbitmq_reset(rounds: int) -> Iterator[Comparison]:
             laps = [(lap(lease.url, lease.reset), lap(rival, remake)) for _ in range(4 * rounds)]
             ours, theirs = zip(*laps, strict=True)
             work = f"RabbitMQ: a reset of queues that {declared_by} declared"
-            yield Comparison(work, "remaking the virtual host", ours, theirs, 1, "ms")
+            yield Comparison(work, "remaking the virtual host", ours, theirs, "ms")
             _small_test(lease.url, messages=0)
             lease.checkpoint()
 
 
 def _run() -> Run:
     folder = Contender("rabbitmq", "seamkit", {}).folder
-    return Run(Project.from_table(folder, {"edition": 2, "provider": "native", "services": {"rabbitmq": {}}}))
+    return Run(Project.from_table(folder, {"provider": "native", "services": {"rabbitmq": {}}}))
 
 
 def _timed(work: Callable[[], object]) -> float:

@@ -17,7 +17,7 @@ from benchmarks import venvs
 from seamkit.config.settings import Settings
 from seamkit.providers.cleanup import abandoned
 
-EDITION = "[tool.seamkit]\nedition = 2\n"
+TABLE = "[tool.seamkit]\n"
 NATIVE = {"SEAMKIT_PROVIDER": "native"}
 _SCRATCH = tempfile.TemporaryDirectory(prefix="seamkit-bench-")
 
@@ -67,17 +67,21 @@ class Contender:
 
 @dataclass(frozen=True)
 class Comparison:
+    """One row of the table. A figure that has no peer leaves `beside` and `theirs` empty."""
+
     work: str
     beside: str
     ours: Sequence[float]
     theirs: Sequence[float]
-    #: The most that our median may be, as a multiple of theirs.
-    target: float
     unit: str = "s"
 
-    @property
-    def ratio(self) -> float:
-        return statistics.median(self.ours) / statistics.median(self.theirs)
+    def row(self) -> str:
+        peer = f"{self.beside}: {self._spread(self.theirs)} " if self.theirs else ""
+        return f"| {self.work} | {self._spread(self.ours)} | {peer}|"
+
+    def _spread(self, values: Sequence[float]) -> str:
+        median = f"{statistics.median(values):.3g} {self.unit}".strip()
+        return f"{median} ({min(values):.3g} to {max(values):.3g})" if len(values) > 1 else median
 
 
 def race(contenders: Sequence[Contender], rounds: int) -> list[list[float]]:

@@ -1,7 +1,7 @@
 """What sealing adds to a suite's time: `python benchmarks/sealing.py [--rounds N] [PROJECT] [-- ARG...]`.
 
 Each round runs the whole pytest process once in every mode, in rotating order, after one run that
-is not counted. The figure is the median of each round's ratio to the guard. The target is under 5%.
+is not counted. The figure is the median of each round's ratio to the guard.
 """
 
 import argparse

@@ -8,7 +8,7 @@ REPOSITORY = Path(__file__).parents[1]
 HOME = REPOSITORY / ".venv-bench"
 _COMMON = ["pytest", "psycopg[binary]", "redis"]
 _PEERS = {
-    "plain": [],
+    "plain": ["pika"],
     "pytest-postgresql": ["pytest-postgresql==10.0.0"],
     "testcontainers": ["testcontainers[postgres,redis]==4.15.0"],
     "pytest-docker": ["pytest-docker==3.2.6"],

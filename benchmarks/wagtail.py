@@ -39,19 +39,19 @@ _PAGES = """
         assert Page.objects.filter(depth=1).exists()
 """
 _DJANGO = '[tool.pytest.ini_options]\nDJANGO_SETTINGS_MODULE = "settings"\npythonpath = ["."]\n'
-_SEAMKIT = '[tool.seamkit]\nedition = 2\n[tool.seamkit.services.postgres]\ndjango = "default"'
+_SEAMKIT = '[tool.seamkit]\n[tool.seamkit.services.postgres]\ndjango = "default"'
 
 
 def django_commits(rounds: int) -> Iterator[Comparison]:
     with _contenders(_GROUPS) as field:
         reset, flushed = ([1000 * each for each in laps] for laps in race_inside(field, min(rounds, 3)))
-    yield Comparison("A `transaction=True` test on Wagtail", "plain pytest-django", reset, flushed, 0.1, "ms")
+    yield Comparison("A `transaction=True` test on Wagtail", "plain pytest-django", reset, flushed, "ms")
 
 
 def cached_wagtail(rounds: int) -> Iterator[Comparison]:
     with _contenders(_PAGES, PYTEST_ADDOPTS="--reuse-db") as field:
         cached, reused = race(field, rounds * 2)
-    yield Comparison("One test on Wagtail, from cold", "pytest-django with `--reuse-db`", cached, reused, 1.0)
+    yield Comparison("One test on Wagtail, from cold", "pytest-django with `--reuse-db`", cached, reused)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ services:
     profiles: [integ, garage]
     networks: [internal]
     dns: [127.0.0.1]
+    ulimits: { nofile: 20000 }
     command: [/garage, server]
     environment:
       # Garage wants 64 digits.

@@ -4,6 +4,7 @@ services:
     profiles: [integ, kafka]
     networks: [internal]
     dns: [127.0.0.1]
+    ulimits: { nofile: 20000 }
     # One property here discards all of the image's own, so the whole single-node set follows.
     environment:
       KAFKA_NODE_ID: "1"

@@ -4,6 +4,7 @@ services:
     profiles: [integ, mailpit]
     networks: [internal]
     dns: [127.0.0.1]
+    ulimits: { nofile: 20000 }
     environment:
       MP_SMTP_AUTH_ACCEPT_ANY: "true"
       MP_SMTP_AUTH_ALLOW_INSECURE: "true"

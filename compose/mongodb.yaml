@@ -6,6 +6,7 @@ services:
     profiles: [mongodb]
     networks: [internal]
     dns: [127.0.0.1]
+    ulimits: { nofile: 20000 }
     user: mongodb
     # A replica set asks for a login when it has a key file, which only its own user may be able to read.
     entrypoint:
@@ -28,6 +29,8 @@ services:
       - --setParameter=indexBuildMinAvailableDiskSpaceMB=0
       # Quicker logins.
       - --setParameter=scramSHA256IterationCount=5000
+      # A failed test's errors are read from the log.
+      - --setParameter=logComponentVerbosity={assert:3}
     environment:
       KEY: ${SEAMKIT_MONGODB_SECRET:-5ea3c1705ea3c1705ea3c1705ea3c170}
       PORT: "27017"

@@ -4,6 +4,7 @@ services:
     profiles: [integ, mysql]
     networks: [internal]
     dns: [127.0.0.1]
+    ulimits: { nofile: 20000 }
     command:
       - --character-set-server=utf8mb4
       - --skip-log-bin

@@ -4,6 +4,14 @@ services:
     profiles: [integ, opensearch]
     networks: [internal]
     dns: [127.0.0.1]
+    ulimits: { nofile: 20000 }
+    # A node that lacks the query-insights plugin would refuse to start with that plugin's setting.
+    command:
+      - bash
+      - -c
+      - >-
+        [ -d plugins/query-insights ] || set -- -u search.insights.top_queries.exporter.type;
+        exec env "$$@" ./opensearch-docker-entrypoint.sh opensearch
     environment:
       DISABLE_INSTALL_DEMO_CONFIG: "true"
       DISABLE_SECURITY_PLUGIN: "true"
@@ -13,6 +21,9 @@ services:
       # The same as NODE_SETTINGS in seamkit/services/opensearch/native.py, which says why.
       discovery.type: single-node
       cluster.routing.allocation.disk.threshold_enabled: "false"
+      logger.rest.suppressed: debug
+      # That plugin would otherwise make an index of its own, which tests would find among theirs.
+      search.insights.top_queries.exporter.type: none
       # Checkpoints are snapshots.
       path.repo: /tmp/snapshots
     stop_signal: SIGKILL

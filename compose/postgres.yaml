@@ -1,6 +1,7 @@
 x-versions:
   "14": postgres:14.25-alpine@sha256:e7d9e6aac7fe3232f7661da103aebc0ce38b04105b46af5e9edd5ef6bc343f20
   "15": postgres:15.20-alpine@sha256:23799e521dee9265a8b388ecf3bc0f1eaa34b95be67f5a76af4f8f6adb44c720
+  "16": postgres:16.16-alpine@sha256:81e77a4833487b8132fe4b00bedd39dc3f74b8641e387f19312a48f7de218c2e
   "17": postgres:17.12-alpine@sha256:a77aa70e641402a21411b92b721c58d10f23b50ae5fdd2333efd22d166e1e5f7
   "18": postgres:18.7-alpine@sha256:b6972e1115a4ff8eba5d7f7d19184926d1e16d7d1136ae1e1a7ebf286da0f015
   # For a locale: Alpine's images compare bytes, whatever locale they report.
@@ -15,10 +16,11 @@ x-versions:
 
 services:
   postgres:
-    image: ${SEAMKIT_POSTGRES_IMAGE:-postgres:16.16-alpine@sha256:81e77a4833487b8132fe4b00bedd39dc3f74b8641e387f19312a48f7de218c2e}
+    image: ${SEAMKIT_POSTGRES_DEBIAN_IMAGE:-${SEAMKIT_POSTGRES_IMAGE:-postgres:17.12-bookworm@sha256:40865bc877a289da75963d97d72b59633f639fc5af7a4e856bfa3714cae5b536}}
     profiles: [integ, postgres]
     networks: [internal]
     dns: [127.0.0.1]
+    ulimits: { nofile: 20000 }
     command:
       - --fsync=off
       - --synchronous_commit=off
@@ -35,7 +37,7 @@ services:
       - "--log_line_prefix=%m [%p] %d "
     environment:
       POSTGRES_PASSWORD: ${SEAMKIT_POSTGRES_SECRET:-5ea3c1705ea3c1705ea3c1705ea3c170}
-      POSTGRES_INITDB_ARGS: --encoding=UTF8 --locale=C --no-sync
+      POSTGRES_INITDB_ARGS: --encoding=UTF8 --locale=en_US.UTF-8 --lc-messages=C --no-sync
       # Version 18 refuses a mount at the usual place; this one serves 14 to 18.
       PGDATA: /pgdata/data
     tmpfs: ["/pgdata:mode=1777"]

@@ -4,6 +4,7 @@ services:
     profiles: [integ, rabbitmq]
     networks: [internal]
     dns: [127.0.0.1]
+    ulimits: { nofile: 20000 }
     environment:
       RABBITMQ_NODENAME: rabbit@localhost
       RABBITMQ_DEFAULT_USER: seamkit-admin

@@ -7,6 +7,7 @@ services:
     profiles: [integ, redis]
     networks: [internal]
     dns: [127.0.0.1]
+    ulimits: { nofile: 20000 }
     command:
       - --requirepass
       - ${SEAMKIT_REDIS_SECRET:-5ea3c1705ea3c1705ea3c1705ea3c170}

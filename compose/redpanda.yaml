@@ -5,6 +5,7 @@ services:
     profiles: [redpanda]
     networks: [internal]
     dns: [127.0.0.1]
+    ulimits: { nofile: 20000 }
     command:
       - redpanda
       - start

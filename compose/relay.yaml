@@ -6,6 +6,8 @@ services:
     networks: [internal, edge]
     # Older engines forward unknown names to the host's resolver. Containers' names still resolve.
     dns: [127.0.0.1]
+    # From Docker 29 a container may otherwise open only 1,024 files. Some engines can give no more than this.
+    ulimits: { nofile: 20000 }
     read_only: true
     cap_drop: [ALL]
     stop_signal: SIGKILL

@@ -9,6 +9,9 @@ services:
     # Older engines pass questions about outside names to the host's resolver, even from an internal network.
     dns: [127.0.0.1]
     init: true
+    ulimits: { nofile: 20000 }
+    # Servers are also offered on this loopback, at the ports that the host gave them, which are higher.
+    sysctls: { net.ipv4.ip_local_port_range: 16000 32000 }
     cap_drop: [NET_RAW]
     security_opt: ["no-new-privileges:true"]
     environment:

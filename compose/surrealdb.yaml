@@ -5,6 +5,7 @@ services:
     profiles: [surrealdb]
     networks: [internal]
     dns: [127.0.0.1]
+    ulimits: { nofile: 20000 }
     command: [start, --no-banner, --bind, "0.0.0.0:8000", memory]
     environment:
       SURREAL_USER: root

@@ -4,6 +4,7 @@ services:
     profiles: [integ, wiremock]
     networks: [internal]
     dns: [127.0.0.1]
+    ulimits: { nofile: 20000 }
     command: [--disable-banner, --disable-request-logging, --container-threads, "200"]
     environment:
       JAVA_OPTS: -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xmx512m

@@ -1,11 +1,13 @@
 import json
 import os
 import signal
+from contextlib import suppress
 
 import pytest
+from filelock import FileLock
 
 from seamkit.config.project import Project
-from seamkit.providers.compose.endpoint import engine_answers
+from seamkit.providers.docker import engine_answers
 from seamkit.runtime.run import Run
 from support.project import UserProject
 
@@ -37,6 +39,13 @@ def servers(tmp_path_factory):
         run.close()
 
 
+@pytest.fixture
+def usual_socket_files(tmp_path_factory):
+    """Take turns at files such as /tmp/redis.sock, where a run with no seal serves a `local_port`."""
+    with FileLock(tmp_path_factory.getbasetemp().parent / "socket-files.lock"):
+        yield
+
+
 @pytest.fixture(scope="session")
 def docker():
     """A Docker client, where an engine answers."""
@@ -50,7 +59,8 @@ def docker():
 
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would the children that tests interrupt.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with suppress(ValueError):  # The oldest xdist sometimes runs a worker off its main thread.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_itemcollected(item):

@@ -43,6 +43,7 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: ${{ matrix.python }}
+      - run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: sudo apt-get update && sudo apt-get install --yes docker-registry
       - run: make setup
       - run: .venv/bin/seamkit pin --check
@@ -52,6 +53,7 @@ jobs:
           docker compose --profile integ down --volumes
       - run: SEAMKIT_PROVIDER=native .venv/bin/seamkit fetch --all
       - run: make test
+      - run: make test-slow
       - run: make demo
 
   nix:
@@ -59,5 +61,6 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v7
+      - run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - uses: cachix/install-nix-action@v31
       - run: nix develop --no-update-lock-file --command make demo test

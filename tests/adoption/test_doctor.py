@@ -15,7 +15,7 @@ def test_a_machine_without_docker_is_fine_until_compose_is_demanded(seamkit, pro
     project.configure("[tool.seamkit.services.postgres]")
     status, output = seamkit("doctor")
     assert status == 0, output
-    assert "postgres: native: postgresql 16." in output
+    assert "postgres: native: postgresql 17." in output
     assert "none is needed" in output
 
     status, output = seamkit("doctor", env={"SEAMKIT_PROVIDER": "compose", "SEAMKIT_POSTGRES_IMAGE": "db:16"})
@@ -107,10 +107,10 @@ def as_user(url, name, password):
 
 def test_a_bridged_postgres_is_checked_for_version_privileges_and_connections(seamkit, project, servers):
     url = servers("postgres").url
-    project.configure('[tool.seamkit.services.postgres]\nversion = "17"')
+    project.configure('[tool.seamkit.services.postgres]\nversion = "14"')
     status, output = seamkit("doctor", "-n", 2, env={"SEAMKIT_POSTGRES_URL": url})
     assert status == 0, output
-    assert "warning postgres: INTEGRATION.DOCTOR.VERSION_DIFFERS: the server is 16." in output
+    assert "warning postgres: INTEGRATION.DOCTOR.VERSION_DIFFERS: the server is 17." in output
     assert "postgres is a superuser" in output
     assert urlsplit(url).password not in output
 

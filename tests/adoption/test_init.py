@@ -33,13 +33,9 @@ def test_the_rest_of_the_file_is_kept_and_a_second_run_changes_nothing(init, pro
 
     assert path.read_bytes().startswith(original)
     assert path.read_bytes().count(b"\n") == path.read_bytes().count(newline.encode())
-    assert (list(table["services"]), table["compose_dir"]) == (["postgres", "redis"], "compose")
-    assert sorted(each.name for each in (project.root / "compose").iterdir()) == [
-        "postgres.yaml",
-        "redis.yaml",
-        "relay.yaml",
-    ]
-    project.write("compose/redis.yaml", "services: {}  # edited")
+    assert list(table["services"]) == ["postgres", "redis"]
+    assert (project.root / "compose.seamkit.yaml").exists()
+    project.write("compose.seamkit.yaml", "services: {}  # edited")
     before = snapshot(project)
     init({}, "--compose", "--flake", "--ci")
     assert snapshot(project) == before
@@ -80,7 +76,7 @@ def test_the_version_the_migrations_the_variables_and_the_seams_are_the_projects
     }
     assert "start" not in table
     assert sorted(path for seam in table["seams"] for path in seam["paths"]) == [
-        "app/store.py",
+        "app",
         "db/migrations",
     ]
 
@@ -172,12 +168,11 @@ def test_alembic_that_takes_the_applications_url_is_run_as_it_is(init, ini, scri
     }
 
 
-def test_a_project_in_a_folder_below_is_pointed_out(init):
-    table, output = init(
-        {"backend/alembic.ini": "script_location = db", "backend/db/env.py": "import alembic"}
-    )
-    assert "migrations" not in table["services"]["postgres"]
-    assert "Alembic must run in backend" in output
+def test_alembic_of_a_folder_below_runs_there(init):
+    script = "import alembic\ncreate_engine(os.environ['DATABASE_URL'])"
+    table, _ = init({"backend/alembic.ini": "script_location = db", "backend/db/env.py": script})
+    command = table["services"]["postgres"]["migrations"]["command"]
+    assert command[3:] == ["backend", "alembic", "-c", "alembic.ini", "upgrade", "head"]
 
 
 def test_an_empty_folder_is_told_how_to_name_its_services(init):
@@ -196,11 +191,6 @@ def test_an_empty_folder_is_told_how_to_name_its_services(init):
         ({"pyproject.toml": "tool.seamkit = 1"}, [], "must be a table"),
         ({"compose.yaml": "services: ["}, [], "compose.yaml: while parsing"),
         ({}, ["--service", "postgress"], "Did you mean 'postgres'?"),
-        (
-            {"pyproject.toml": "[tool.seamkit.services.redis]", "compose/redis.yaml": "services: {}"},
-            ["--compose"],
-            "INTEGRATION.INIT.FILE_EXISTS",
-        ),
     ],
 )
 def test_bad_input_changes_nothing(seamkit, project, files, options, message):

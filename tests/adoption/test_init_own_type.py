@@ -4,7 +4,7 @@ OWN_TYPE = """
     from typing import Literal
 
     from seamkit.spi import Service, ServiceConfig, Traits
-    from seamkit.spi.diagnosis import fine
+    from seamkit.spi.service import fine
 
 
     class Config(ServiceConfig):

@@ -37,8 +37,8 @@ def job(text):
 def test_a_suite_starts_eagerly_is_reset_and_is_told_which_line_to_change(init):
     table, output = init(TESTS | {"requirements.txt": "redis"})
     del table["services"]
-    assert table == {"edition": 2, "start": "eager", "reset": "every_test", "on_blocked": "warn"}
-    assert 'change reset = "every_test" to "on_request"' in output
+    assert table == {"start": "eager", "on_blocked": "warn"}
+    assert 'add reset = "on_request"' in output
 
 
 def test_tests_that_a_plugin_orders_are_not_reset(init):
@@ -49,7 +49,7 @@ def test_tests_that_a_plugin_orders_are_not_reset(init):
 def test_tests_that_ask_for_seamkits_fixture_keep_a_shared_server(init, conftest, server):
     files = {"requirements.txt": "redis", "test_a.py": "def test_a(redis): ...", "conftest.py": conftest}
     table, _ = init(files)
-    assert (table["edition"], table["services"]["redis"].get("server")) == (2, server)
+    assert table["services"]["redis"].get("server") == server
 
 
 def test_a_workflows_container_variables_and_steps(suite):
@@ -115,7 +115,7 @@ def test_gitlabs_pipeline(suite):
     assert postgres["extensions"] == ["postgis"]
     assert postgres["migrations"] == {"sql": 'create extension if not exists "postgis"'}
     assert postgres["export"]["DATABASE_URL"] == "postgres://{user}:{password}@{host}:{port}/{database}"
-    assert services["redis"]["export"] == {"BROKER": "redis://{host}:{port}/3"}
+    assert services["redis"]["export"] == {"BROKER": "redis://:{password}@{host}:{port}/3"}
 
 
 @pytest.mark.parametrize(
@@ -193,7 +193,43 @@ def test_an_address_that_no_variable_changes_is_served_where_it_is(suite, files,
 )
 def test_an_address_that_a_variable_changes_is_exported(suite, files):
     redis = suite(files | {"requirements.txt": "redis"})["redis"]
-    assert redis == {"password": "", "export": {"CACHE": "redis://{host}:{port}/1"}}
+    assert redis == {"export": {"CACHE": "redis://:{password}@{host}:{port}/1"}}
+
+
+@pytest.mark.parametrize(
+    ("driver", "code", "password"),
+    [
+        ("redis", "os.environ['REDIS_URL']", None),
+        ("redis", "os.getenv('REDIS_HOST'), os.getenv('REDIS_PORT'), os.getenv('REDIS_PASSWORD')", None),
+        ("redis", "os.getenv('REDIS_HOST'), os.getenv('REDIS_PORT')", ""),
+        ("redis", "os.environ['REDIS_URL'], os.getenv('REDIS_HOST'), os.getenv('REDIS_PORT')", ""),
+        ("redis", "os.getenv('REDIS_URL', 'localhost:6379')", ""),
+        ("pymongo", "os.environ['MONGO_URL']", None),
+        ("pymongo", "os.getenv('MONGO_HOST'), os.getenv('MONGO_PORT')", ""),
+        ("psycopg", "import psycopg\npsycopg.connect('dbname=shop')", None),
+        ("psycopg", "import psycopg\npsycopg.connect(user='reader')", ""),
+    ],
+)
+def test_the_password_is_empty_only_where_the_suite_cannot_be_given_one(suite, driver, code, password):
+    [service] = suite({"requirements.txt": driver, "conftest.py": code}).values()
+    assert service.get("password") == password
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed"),
+    [
+        ({"conftest.py": "from testcontainers.redis import RedisContainer"}, True),
+        ({"shop/testing.py": "def start():\n    import testcontainers.core.container"}, True),
+        ({"conftest.py": "def web(docker_ip, docker_services): ..."}, True),
+        ({"conftest.py": "# No docker_services here.", "requirements-dev.txt": "pytest-docker"}, None),
+    ],
+)
+@pytest.mark.parametrize("requirement", ["redis", ""])
+def test_a_suite_that_starts_containers_may_reach_docker(init, files, allowed, requirement):
+    table, _ = init(TESTS | files | {"requirements.txt": requirement})
+    assert table.get("allow_docker") == allowed
+    table, _ = init({}, "--service", "redis")
+    assert (table.get("allow_docker"), list(table["services"])) == (allowed, ["redis"])
 
 
 def test_a_written_login_is_the_servers(suite):
@@ -287,10 +323,7 @@ def test_a_sub_folder_reads_the_repositorys_files(seamkit, project, monkeypatch)
         "pyproject.toml": "",
         "backend/scripts/test.sh": "alembic upgrade head\npytest",
         "backend/alembic.ini": "[alembic]\nscript_location = db",
-        "backend/db/env.py": "import alembic, app.views\ncreate_engine(os.environ['DATABASE_URL'])",
-        "backend/db/versions/1.py": "from app.types import Money",
-        "backend/app/types.py": "",
-        "backend/app/views.py": "",
+        "backend/db/env.py": "import alembic\ncreate_engine(os.environ['DATABASE_URL'])",
         "backend/test_a.py": "",
     }
     for path, text in files.items():
@@ -305,10 +338,7 @@ def test_a_sub_folder_reads_the_repositorys_files(seamkit, project, monkeypatch)
         ["vector"],
         {"wal_level": "logical"},
     )
-    assert services["postgres"]["migrations"] == {
-        "command": ["alembic", "upgrade", "head"],
-        "inputs": ["alembic.ini", "db", "app/types.py"],
-    }
+    assert services["postgres"]["migrations"] == {"command": ["alembic", "upgrade", "head"]}
 
 
 def test_tests_that_make_their_own_tables_get_no_migrations(suite):
@@ -340,18 +370,11 @@ POSTGRES = "DATABASES = {'default': {'ENGINE': 'django.db.backends.postgresql', 
     [
         (POSTGRES, None),
         ("from .base import *", None),
-        (
-            f"{SQLITE}kind = os.getenv('DB', '').lower()\nif kind in ('postgres', 'pg'):\n    {POSTGRES}",
-            {"DB": "postgres"},
-        ),
-        (f"{SQLITE}if os.getenv('USE_POSTGRES'):\n    {POSTGRES}", {"USE_POSTGRES": "1"}),
-        (
-            "DATABASES = {'default': {'ENGINE': os.getenv('ENGINE', 'django.db.backends.sqlite3')}}",
-            {"ENGINE": "django.db.backends.postgresql"},
-        ),
+        (f"{SQLITE}if os.getenv('USE_POSTGRES'):\n    {POSTGRES}", None),
+        ("DATABASES = {'default': {'ENGINE': os.getenv('ENGINE', 'django.db.backends.sqlite3')}}", None),
         ("DATABASES = {'default': dj_database_url.config(default='sqlite://')}", {"DATABASE_URL": "{url}"}),
     ],
-    ids=["written", "inherited", "switch", "flag", "engine", "url"],
+    ids=["written", "inherited", "flag", "engine", "url"],
 )
 def test_django_is_switched_to_the_lease(suite, settings, exports):
     postgres = suite(DJANGO | {"shop/test.py": settings, "shop/base.py": POSTGRES})["postgres"]
@@ -402,11 +425,11 @@ def test_s3s_key_region_and_bucket(suite):
     assert s3["export"]["MINIO_ACCESS_KEY"] == "{access_key_id}"
 
 
-def test_a_django_database_is_named_as_django_would_and_waits_for_the_settings(suite):
+def test_a_django_database_is_named_as_django_would(suite):
     settings = "DATABASES = {'default': env.db()}"
     files = {"shop/test.py": settings, ".env.example": "DATABASE_URL=postgresql://localhost/shop"}
     postgres = suite(DJANGO | files)["postgres"]
-    assert (postgres["database"], postgres["start"]) == ("test_shop", "lazy")
+    assert (postgres["database"], postgres["export"]) == ("test_shop", {"DATABASE_URL": "{url}"})
 
 
 def test_a_password_that_cannot_be_told_is_not_asked_for(suite):
@@ -415,17 +438,16 @@ def test_a_password_that_cannot_be_told_is_not_asked_for(suite):
     assert suite({"compose.yaml": compose, "conftest.py": conftest})["postgres"]["password"] == ""
 
 
-def test_of_two_databases_that_a_project_supports_the_tests_get_one(suite):
+def test_of_two_databases_that_a_project_supports_the_tests_get_the_first(suite):
     workflow = job("""
         strategy: {matrix: {db: [mysql, postgres]}}
         services: {a: {image: mysql}, b: {image: postgres}}
         steps: [{run: pytest, env: {DB: "${{ matrix.db }}"}}]
     """)
     services = suite(workflow | {"app.py": "os.getenv('DB'), os.getenv('DB_PORT')"})
-    assert {key: table["export"] for key, table in services.items()} == {
-        "postgres": {"DB_PORT": "{port}", "DB": "postgres"}
-    }
-    assert "Left out mysql, which the project also supports" in suite.output
+    assert {key: table["export"] for key, table in services.items()} == {"mysql": {"DB": "mysql"}}
+    assert services["mysql"]["local_port"] == 3306
+    assert "and left: db=postgres" in suite.output
 
 
 def test_a_users_password_counts_before_the_administrators(suite):
@@ -439,7 +461,7 @@ def test_a_container_for_which_no_driver_is_there_is_left_out(suite, monkeypatch
     monkeypatch.setitem(sys.modules, "pika", None)
     compose = "services: {cache: {image: redis}, broker: {image: rabbitmq}}"
     assert list(suite({"compose.yaml": compose, "requirements.txt": "celery"})) == ["redis"]
-    assert "seamkit's, pika, is not installed" in suite.output
+    assert "Left out rabbitmq, which compose.yaml:1 suggests: no client" in suite.output
 
 
 def test_of_a_jobs_several_runs_the_one_on_the_server_counts(suite):
@@ -493,7 +515,7 @@ def test_what_only_a_job_in_containers_starts_is_left_out(suite):
 
 
 def test_a_back_end_with_no_client_installed_does_not_stop_the_others(suite, monkeypatch):
-    monkeypatch.setattr("seamkit.adoption.proposing.detection.find_spec", lambda name: name == "redis")
+    monkeypatch.setattr("seamkit.adoption.proposal.find_spec", lambda name: name == "redis")
     workflow = job("services: {a: {image: redis}, b: {image: rabbitmq}}\nsteps: [{run: pytest}]")
     assert list(suite(workflow)) == ["redis"]
     assert "Left out rabbitmq" in suite.output
@@ -573,9 +595,8 @@ def test_a_written_access_key_is_taken_unless_it_may_be_real(suite, path, text, 
 
 
 def test_init_says_what_cannot_work(suite):
-    conftest = "from testcontainers.minio import MinioContainer\nclient.set_bucket_policy('media', PUBLIC)"
+    conftest = "import minio\nclient.set_bucket_policy('media', PUBLIC)"
     suite({"requirements.txt": "minio", "conftest.py": conftest})
-    assert "conftest.py:1 starts containers of its own" in suite.output
     assert "conftest.py:2 sets a policy" in suite.output
 
 

@@ -28,6 +28,7 @@ def test_sql_files(is_green, project):
     assert is_green("orders")
 
 
+@pytest.mark.slow
 def test_alembic_as_it_is_generated(is_green, project):
     """Its env.py takes the URL from alembic.ini, where nothing that could connect is named."""
     project.write("requirements.txt", "alembic\npsycopg")
@@ -44,6 +45,7 @@ def test_alembic_as_it_is_generated(is_green, project):
     assert is_green("orders")
 
 
+@pytest.mark.slow
 def test_django(is_green, project):
     project.write("requirements.txt", "Django\npsycopg")
     project.write(
@@ -96,3 +98,16 @@ def test_a_suite_that_never_heard_of_seamkit_keeps_its_pytest_settings(init, pro
         pytest.skip(f"its Redis is at a fixed port, which takes a seal: {reason}")
     init(SUITE)
     assert project.pytest().parseoutcomes() == {"passed": 2}
+
+
+def test_a_suite_that_reads_a_whole_url_gets_a_password_in_it(init, project):
+    test = """
+        import os, pytest, redis
+        def test_it():
+            client = redis.Redis.from_url(os.getenv("REDIS_URL", "redis://localhost/2"))
+            assert client.client_info()["db"] == 2
+            with pytest.raises(redis.AuthenticationError):
+                redis.Redis(port=client.get_connection_kwargs()["port"], retry=None).ping()
+    """
+    init({"requirements.txt": "redis", "test_it.py": test})
+    assert project.pytest().parseoutcomes() == {"passed": 1}

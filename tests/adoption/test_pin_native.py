@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from seamkit.providers.native.locks import current_platform
+from seamkit.providers.native.toolchains import current_platform
 
 
 @pytest.fixture
@@ -38,6 +38,7 @@ def publish(project, tmp_path):
     return only_version
 
 
+@pytest.mark.slow
 def test_a_project_gets_its_own_locks_on_request_and_later_pins_refresh_them(project, publish):
     lock = project.root / "native-locks/redis-7.2.json"
     publish("7.2.98")
@@ -55,7 +56,7 @@ def test_a_project_gets_its_own_locks_on_request_and_later_pins_refresh_them(pro
     before = lock.read_bytes()
     publish("6.0")
     failed = project.cli("pin")
-    failed.stderr.fnmatch_lines(["INTEGRATION.DOWNLOAD_FAILED: cannot resolve redis-server=7.2"])
+    failed.stderr.fnmatch_lines(["INTEGRATION.PLATFORM_UNSUPPORTED: * has no build of redis-server=7.2. *"])
     assert (failed.ret, lock.read_bytes()) == (1, before)
 
 

@@ -19,6 +19,7 @@ SUITE = """
 """
 
 
+@pytest.mark.slow
 def test_it_compares_with_servers_started_by_hand_and_leaves_the_checkout_as_it_was(project):
     if why_impossible() or not all(map(shutil.which, ("unshare", "ip"))):
         pytest.skip("needs network namespaces, `unshare` and `ip`")

@@ -1,5 +1,4 @@
 import json
-import os
 import re
 
 import psutil
@@ -10,7 +9,7 @@ from seamkit import eventually
 from seamkit.config.project import Project
 from seamkit.providers.workspace import Workspace
 from seamkit.runtime.catalog import load_services
-from seamkit.runtime.warm import WarmStack
+from seamkit.runtime.stack import WarmStack
 from seamkit.spi import Owner, Server
 from support.remains import Remains
 
@@ -26,12 +25,20 @@ def stack(project):
     project.cli("down", env=remains.env)
 
 
-@pytest.mark.parametrize("provider", ["native", pytest.param("compose", marks=pytest.mark.docker)])
+@pytest.mark.parametrize(
+    "provider", ["native", pytest.param("compose", marks=[pytest.mark.docker, pytest.mark.slow])]
+)
 def test_up_attach_and_down(project, stack, provider, request):
     if provider == "compose":
         stack.docker = request.getfixturevalue("docker")
     env = stack.env | {"SEAMKIT_PROVIDER": provider}
-    project.write("test_a.py", "def test_a(redis, db):\n    print('PORT', redis.port, redis.server.shared)")
+    project.write(
+        "test_a.py",
+        """
+        def test_a(redis, db):
+            print("PORT", *redis.server.loopback_ports, redis.server.shared)
+        """,
+    )
 
     up = project.cli("up", env=env)
     assert project.cli("up", env=env).outlines == up.outlines
@@ -51,6 +58,7 @@ def test_up_attach_and_down(project, stack, provider, request):
     project.cli("env", env=env).stderr.fnmatch_lines(["INTEGRATION.NO_WARM_STACK*"])
 
 
+@pytest.mark.slow
 def test_a_changed_or_dead_service_is_noticed_and_not_used(project, stack):
     project.write(
         "test_a.py", "def test_a(redis, db):\n    assert not redis.server.shared and not db.server.shared"
@@ -75,6 +83,7 @@ def test_a_changed_or_dead_service_is_noticed_and_not_used(project, stack):
 
 
 @pytest.mark.parametrize("workers", ["0", "1"])
+@pytest.mark.slow
 def test_keep_leaves_a_failed_tests_database_until_down(project, stack, workers):
     project.write(
         "test_a.py",
@@ -95,22 +104,17 @@ def test_keep_leaves_a_failed_tests_database_until_down(project, stack, workers)
     assert stack.left() == []
 
 
-def test_every_shell_sees_the_stack_and_one_left_under_tmpdir_is_found(project, stack):
+def test_every_shell_sees_the_stack(project, stack):
     project.configure('[tool.seamkit.services]\nredis = {}\nown = { type = "redis", server = "dedicated" }')
     shells = [{"TMPDIR": stack.state / name, "SEAMKIT_STATE_DIR": None} for name in ("first", "second")]
     for shell in shells:
         shell["TMPDIR"].mkdir()
     stack.state.chmod(0o711)
     try:
-        project.cli("up", env=shells[0]).stdout.fnmatch_lines(
-            ["own: dedicated, so not kept warm*", "redis: up*"]
-        )
+        project.cli("up", env=shells[0]).stdout.fnmatch_lines(["redis: up*", "own: *dedicated*"])
         assert project.cli("status", env=shells[1]).ret == 0
     finally:
-        assert project.cli("down", env=shells[1]).outlines == ["stopped redis"]
-
-    project.cli("up", env={"SEAMKIT_STATE_DIR": shells[0]["TMPDIR"] / f"seamkit-{os.geteuid()}"})
-    assert project.cli("down", env=shells[0]).outlines == ["stopped redis"]
+        assert project.cli("down", env=shells[1]).outlines == ["stopped own, redis"]
 
 
 @pytest.mark.parametrize("provider", ["native", "compose"])
@@ -118,7 +122,7 @@ def test_every_shell_sees_the_stack_and_one_left_under_tmpdir_is_found(project, 
     ("change", "fits"),
     [
         ({"migrations": "sql"}, True),
-        ({"locale": "en_US.UTF-8"}, False),
+        ({"locale": "C"}, False),
         ({"settings": {"jit": "off"}}, False),
     ],
 )

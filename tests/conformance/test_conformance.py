@@ -72,21 +72,23 @@ HANGS = """
         pathlib.Path("running").touch()
         threading.Event().wait()
 """
-COMPOSE = pytest.param("compose", marks=pytest.mark.docker)
+COMPOSE = pytest.param("compose", marks=[pytest.mark.docker, pytest.mark.slow])
+SLOW_TO_START = ("kafka", "opensearch", "rabbitmq", "mysql", "wiremock")
 
 
 def is_always_dedicated(kind):
     return known_types()[kind].config_class.model_fields["server"].default == "dedicated"
 
 
-SHAREABLE = [kind for kind in CASES if not is_always_dedicated(kind)]
+KINDS = [pytest.param(kind, marks=[pytest.mark.slow] if kind in SLOW_TO_START else []) for kind in CASES]
+SHAREABLE = [param for param in KINDS if not is_always_dedicated(*param.values)]
 
 
 @pytest.fixture
 def set_up(kind, provider, project, servers, request):
     """Writes the case's project, and gives the variables to run it with and its remains."""
 
-    def set_up(settings="", table=""):
+    def set_up(table=""):
         case = runpy.run_path(str(CASES[kind]))
         if reason := case.get("unavailable", lambda provider: None)(provider):
             pytest.skip(reason)
@@ -94,7 +96,7 @@ def set_up(kind, provider, project, servers, request):
         env = bridge("thing", servers(kind)) if provider == "bridge" else {"SEAMKIT_PROVIDER": provider}
         table += "" if provider == "bridge" else "\n" + case.get("SERVER_KEYS", "")
         project.configure(
-            f'[tool.seamkit]\nstrict_leaks = true\non_unavailable = "fail"\n{settings}\n'
+            "[tool.seamkit]\nstrict_leaks = true\n"
             f'[tool.seamkit.services.thing]\ntype = "{kind}"\n{table}\n'
             f'export = {{ THING = "{{url}} {{host}} {{port}}" }}\n{case["TABLE"]}'
         )
@@ -131,7 +133,7 @@ def test_service_conforms(kind, provider, project, set_up):
 @pytest.mark.parametrize("provider", ["bridge"])
 @pytest.mark.parametrize("kind", SHAREABLE)
 def test_a_shared_server_keeps_what_wide_fixtures_wrote(project, set_up):
-    env, _ = set_up("edition = 2")
+    env, _ = set_up()
     project.write("test_wide.py", WIDE_FIXTURE)
     result = project.pytest(env=env)
     result.assert_outcomes(passed=4)
@@ -139,9 +141,9 @@ def test_a_shared_server_keeps_what_wide_fixtures_wrote(project, set_up):
 
 
 @pytest.mark.parametrize("provider", ["native", COMPOSE])
-@pytest.mark.parametrize("kind", CASES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_dedicated_server_conforms(provider, project, set_up):
-    env, remains = set_up("edition = 2", 'server = "dedicated"')
+    env, remains = set_up('server = "dedicated"')
     project.write("test_wide.py", WIDE_FIXTURE)
 
     # Each worker runs every test, so that each must have had a server to itself.
@@ -154,9 +156,9 @@ def test_a_dedicated_server_conforms(provider, project, set_up):
 
 
 @pytest.mark.parametrize("provider", ["native"])
-@pytest.mark.parametrize("kind", CASES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_killed_run_leaves_no_dedicated_server(project, set_up):
-    env, remains = set_up("edition = 2", 'server = "dedicated"')
+    env, remains = set_up('server = "dedicated"')
     project.write("test_hangs.py", HANGS)
     child = project.spawn(project.pytest_command(), env=env)
     eventually(lambda: (project.root / "running").exists() or child.poll() is not None, timeout=240)

@@ -72,11 +72,9 @@ def test_missing_error_stubs_take_one_line(bank):
     assert seamkit("contracts", "check", "--details").stdout.count("has no stub for 400") == 2
 
 
-@pytest.mark.parametrize(
-    ("edition", "risk", "blocks"), [(1, "critical", False), (2, "medium", False), (2, "high", True)]
-)
-def test_a_risky_seam_must_have_its_error_stubs(bank, edition, risk, blocks):
-    bank.configure(CONFIG.replace("]\n", f"]\nedition = {edition}\n", 1) + SEAM.format(risk))
+@pytest.mark.parametrize(("risk", "blocks"), [("medium", False), ("high", True)])
+def test_a_risky_seam_must_have_its_error_stubs(bank, risk, blocks):
+    bank.configure(CONFIG + SEAM.format(risk))
     bank.begin()
     assert (bool(contract_blockers(bank)), seamkit("contracts", "check").exit_code) == (blocks, int(blocks))
 
@@ -141,12 +139,44 @@ def test_diff_takes_files_and_revisions(bank):
         seamkit("contracts", "diff", "gone.json", "new.json")
 
 
-def test_a_change_that_mends_a_broken_spec_is_not_held_up(bank):
+def test_an_older_spec_that_cannot_be_read_blocks_until_it_is_accepted(bank):
     write(bank.root / "bank/thing.json", "{")
     bank.begin()
     write(bank.root / "bank/thing.json", THING)
     result = seamkit("contracts", "check", "--changed", "main")
-    assert (result.exit_code, "was not compared" in result.stdout) == (0, True)
+    assert (result.exit_code, "was not compared" in result.stdout) == (1, True)
+    seamkit("contracts", "check", "--changed", "main", "--update-baseline")
+    assert (contract_blockers(bank), seamkit("contracts", "check", "--changed", "main").exit_code) == ([], 0)
+
+
+@pytest.mark.parametrize("way", ["the baseline", "the stub", "pyproject.toml"])
+def test_an_unchecked_stub_blocks_until_it_is_accepted_and_then_stays_in_sight(bank, way):
+    code = "ERR_CONTRACT_TEMPLATED"
+    template = stub({}, response={"body": "{{request.body}}", "transformers": ["response-template"]})
+    write(bank.root / "bank/mappings/get-it.json", template)
+    bank.begin()
+    assert seamkit("contracts", "check").exit_code == 1
+    assert [blocker.split()[0] for blocker in contract_blockers(bank)] == [code]
+    if way == "the baseline":
+        seamkit("contracts", "check", "--update-baseline")
+    elif way == "the stub":
+        waiver = {"metadata": {"seamkit": {"waive": {code: "It echoes"}}}}
+        write(bank.root / "bank/mappings/get-it.json", template | waiver)
+    else:
+        waiver = f'[[tool.seamkit.waivers]]\ncode = "{code}"\npaths = ["bank"]\nreason = "It echoes"\n'
+        bank.append("pyproject.toml", waiver)
+    result = seamkit("contracts", "check")
+    assert (result.exit_code, contract_blockers(bank)) == (0, [])
+    assert "0 ok, 0 drift, 1 unchecked" in result.stdout
+    assert "STALE" not in result.stdout
+
+
+def test_a_finding_masks_what_the_evidence_would(bank):
+    secrets = {"private_key": "hush-1", "cvv": "hush-2", "card": {"credentials": {"pin": "hush-3"}}}
+    write(bank.root / "bank/thing.json", record(**dict.fromkeys(secrets, INTEGER)))
+    write(bank.root / "bank/mappings/get-it.json", stub(secrets))
+    output = seamkit("contracts", "check").stdout
+    assert (output.count("expected integer"), "hush" in output) == (3, False)
 
 
 @pytest.mark.parametrize("style", ["text", "json", "junit"])

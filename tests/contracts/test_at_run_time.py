@@ -1,14 +1,13 @@
 """The contract checks while tests run, against real WireMock, and what the gate makes of that run."""
 
+import shutil
+
 import pytest
 
 from support.bridge import bridge
 from support.gates import Repository
 
 CONFIG = """
-[tool.seamkit]
-check_security = true
-
 [tool.seamkit.services.bank]
 type = "wiremock"
 contract = "bank"
@@ -31,13 +30,25 @@ paths:
       responses:
         200: {content: {application/json: {schema: {properties: {cents: {type: integer}}}}}}
         400: {description: Refused}
+  /files:
+    post:
+      requestBody:
+        content:
+          text/csv: {schema: {type: array, items: {type: object}}}
+          application/json: {schema: {$ref: "#/components/schemas/Gone"}}
+          text/plain: {schema: {type: string}}
+          application/pdf: {schema: {type: string, format: binary}}
+          image/png: {schema: {description: A scan}}
+          application/zip: {}
+      responses:
+        204: {description: Stored}
 """
 REFUSAL = """
 {"priority": 1, "request": {"method": "GET", "url": "/balance?currency=XXX"}, "response": {"status": 400},
  "metadata": {"seamkit": {"waive": {"ERR_CONTRACT_UNSATISFIABLE_MATCHER": "Shows the refusal"}}}}
 """
 TESTS = """
-import requests
+import pytest, requests
 
 TOKEN = {"Authorization": "Bearer hush-token"}
 
@@ -58,6 +69,29 @@ def test_a_scaffolded_error(bank):
     assert requests.get(f"{bank.url}/balance?account=hush-account", headers=TOKEN).status_code == 200
     bank.set_scenario("errors", "503")
     assert requests.get(f"{bank.url}/balance", headers=TOKEN).status_code == 503
+
+@pytest.mark.parametrize("cents", ["{{randomInt}}", '"a"{{! text }}'])
+def test_a_template(bank, cents):
+    response = {"body": '{"cents": %s }' % cents, "transformers": ["response-template"]}
+    response["headers"] = {"Content-Type": "application/json"}
+    bank.stub({"priority": 1, "request": {"method": "GET", "url": "/balance"}, "response": response})
+    assert requests.get(f"{bank.url}/balance", headers=TOKEN).ok
+
+def test_a_stub_that_cannot_be_checked(bank):
+    bank.stub({"request": {"method": "GET", "url": "/balance"}, "response": {"transformers": ["ours"]}})
+
+def upload(bank, kind, **stub):
+    bank.stub({"request": {"method": "POST", "url": "/files"}, "response": {"status": 204}, **stub})
+    assert requests.post(f"{bank.url}/files", b"{}", headers=TOKEN | {"Content-Type": kind}).ok
+
+@pytest.mark.parametrize("kind", ["text/csv", "application/json"])
+def test_an_unchecked_upload(bank, kind):
+    upload(bank, kind)
+
+def test_opaque_and_waived_uploads(bank):
+    for kind in ("text/plain", "application/pdf", "image/png", "application/zip"):
+        upload(bank, kind)
+    upload(bank, "text/csv", metadata={"seamkit": {"waive": {"ERR_REQUEST_UNCHECKED": "Read by eye"}}})
 """
 
 
@@ -76,9 +110,22 @@ def run(tmp_path_factory, servers):
 
 def test_requests_need_credentials_and_a_stubs_waiver_holds(run):
     _, result = run
-    result.assert_outcomes(passed=3, failed=2)
+    result.assert_outcomes(passed=5, failed=6)
     result.stdout.fnmatch_lines(["FAILED*test_no_token*", "FAILED*test_wrong_by_mistake*"])
     result.stdout.fnmatch_lines(["*meets no security scheme of GET /balance: send an OAuth access token*"])
+
+
+def test_a_tests_own_template_is_judged_by_what_it_renders_and_no_unchecked_stub_passes(run):
+    _, result = run
+    result.stdout.fnmatch_lines(["ERR_STUB_BREAKS_CONTRACT*", '*/cents: expected integer, got "a"*'])
+    result.stdout.fnmatch_lines(["E *ERR_STUB_UNCHECKED*", "*rewritten by the transformer ours*"])
+
+
+def test_a_request_that_cannot_be_checked_fails_and_an_opaque_body_does_not(run):
+    _, result = run
+    for reason in ("*a body of type text/csv cannot be compared*", "*ERR_CONTRACT_SPEC_FAULT*Gone*"):
+        result.stdout.fnmatch_lines(["ERR_REQUEST_UNCHECKED*", reason])
+    result.stdout.fnmatch_lines(["PASSED*test_opaque_and_waived_uploads"])
 
 
 def test_a_key_that_the_spec_names_stays_out_of_the_evidence(run):
@@ -97,3 +144,20 @@ def test_a_parameter_that_only_a_test_sends_is_used(run):
     )
     assert "test_a_scaffolded_error" in blocker
     assert "hush-account" not in (bank.root / ".seamkit/runs/run.jsonl").read_text()
+
+
+@pytest.mark.slow
+def test_what_the_tests_send_outlasts_a_run_of_one_test(run, tmp_path, servers):
+    bank = Repository(tmp_path, bridge("bank", servers("wiremock")))
+    shutil.copytree(run[0].root, bank.root, dirs_exist_ok=True)
+    bank.write("bank/openapi.yaml", SPEC)
+    bank.pytest("test_bank.py::test_a_token_is_fetched").assert_outcomes(passed=1)
+    bank.replace("bank/openapi.yaml", "name: account", "name: iban")
+    result = bank.cli("contracts", "check", "--changed", "HEAD")
+    assert result.ret == 1
+    result.stdout.fnmatch_lines(["*BREAKING_CHANGE*account was removed*test_a_scaffolded_error*"])
+
+    shutil.rmtree(bank.root / ".seamkit")
+    result = bank.cli("contracts", "check", "--changed", "HEAD")
+    assert (result.ret, "not used" in result.stdout.str()) == (0, False)
+    result.stdout.fnmatch_lines(["*warning ERR_CONTRACT_NOT_JUDGED*account was removed*run the tests"])

@@ -7,9 +7,9 @@ import random
 
 import pytest
 
+from seamkit.config.limits import MAX_FILE_BYTES
 from seamkit.contracts.contract import Contract
-from seamkit.contracts.limits import MAX_FILE_BYTES
-from seamkit.contracts.stubs import load_stubs
+from seamkit.contracts.partners import load_stubs
 from seamkit.core.errors import ConfigError
 from support.contracts import (
     EMPTY,
@@ -177,6 +177,7 @@ def damaged(document, rng):
     return document
 
 
+@pytest.mark.slow
 def test_no_damage_to_a_spec_or_a_stub_gives_a_traceback(tmp_path):
     tagged = {"oneOf": [ref("B")], "discriminator": {"propertyName": "kind", "mapping": {"b": "B"}}}
     schemas = {"A": tagged, "B": record(["kind"], kind=STRING | {"pattern": "b"}, all={"items": ref("A")})}

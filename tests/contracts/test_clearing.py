@@ -3,9 +3,12 @@
 import json
 import shutil
 
+import pytest
+
 from support.wiremock import CLEARING
 
 
+@pytest.mark.slow
 def test_it_passes_with_its_whole_error_portfolio_until_a_stub_is_edited(project):
     folder = shutil.copytree(CLEARING, project.root / "clearing")
     command = [

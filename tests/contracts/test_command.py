@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 from seamkit.cli import build_app
 from seamkit.config.project import Project
-from seamkit.contracts.check import check_project
+from seamkit.contracts.check import check_partner, error_stub_settings
+from seamkit.contracts.partners import find_partners
 from seamkit.core.errors import ConfigError
 from support.contracts import INTEGER, openapi, record, returning, stub, write
 
@@ -84,7 +85,7 @@ def test_github_annotations_beside_junit(root):
     assert '"1%25"%0A' in lines[0]
     assert all(line.startswith(("::error file=", "::warning file=")) for line in lines[:-1])
     suite = ElementTree.parse(root / "out/contracts.xml").find("testsuite")
-    assert suite.attrib == {"name": "bank", "tests": "5", "failures": "2", "skipped": "1"}
+    assert suite.attrib == {"name": "bank", "tests": "5", "failures": "3", "skipped": "0"}
     assert suite[1].get("name") == "a,b/it.json[1]"
 
 
@@ -148,3 +149,9 @@ def test_changed_checks_only_partners_that_differ(project, root, path, partners)
     write(root / path, (root / path).read_text() + "\n" if (root / path).exists() else "{}")
     report = json.loads(check("--changed", "HEAD", "--format", "json").stdout)
     assert {each["partner"] for each in report["stubs"]} == partners
+
+
+def check_project(project):
+    return [
+        check_partner(partner, error_stub_settings(project, partner)) for partner in find_partners(project)
+    ]

@@ -7,13 +7,13 @@ from collections import Counter
 
 import pytest
 
-from seamkit.config.contracts import PortfolioSettings
+from seamkit.config.settings import PortfolioSettings
 from seamkit.contracts.check import check_partner
 from seamkit.contracts.contract import Contract
+from seamkit.contracts.documents import Node
 from seamkit.contracts.findings import verdict_of
-from seamkit.contracts.schemas import shapes
-from seamkit.contracts.spec.documents import Node
-from seamkit.contracts.stubs import load_stubs
+from seamkit.contracts.partners import load_stubs
+from seamkit.contracts.schema_walker import child_schema, choices_of, parts_of, types_of
 from support.contracts import SAMPLE_PARTNERS
 
 VERDICTS = {"drift": "drift", "live-only": "unchecked"}
@@ -40,8 +40,8 @@ def fields(documents, schema, value, trail=()):
     """Each declared member of a body: its trail, its schema, and whether it is required."""
     if isinstance(value, list):
         for index, item in enumerate(value):
-            yield from fields(documents, shapes.child(documents, schema, "items"), item, (*trail, index))
-    for part in shapes.parts(documents, schema) if isinstance(value, dict) else ():
+            yield from fields(documents, child_schema(documents, schema, "items"), item, (*trail, index))
+    for part in parts_of(documents, schema) if isinstance(value, dict) else ():
         for name, member in part["properties"].members().items():
             if name in value:
                 yield (*trail, name), member, name in part["required"].strings()
@@ -77,8 +77,8 @@ def mutants(contract, mapping, files, rng):
     documents, schema = contract.documents, next(iter(schemas), Node(None))
     found = list(fields(documents, schema, response.get("jsonBody"), ("response", "jsonBody")))
     for kind, fitting, value in (
-        ("type", [at for at, each, _ in found if shapes.types(documents, each) - {"boolean"}], [True]),
-        ("enum", [at for at, each, _ in found if shapes.choices(documents, each)], ["not-listed"]),
+        ("type", [at for at, each, _ in found if types_of(documents, each) - {"boolean"}], [True]),
+        ("enum", [at for at, each, _ in found if choices_of(documents, each)], ["not-listed"]),
         ("required", [at for at, _, required in found if required], []),
     ):
         for trail in rng.sample(fitting, min(3, len(fitting))):

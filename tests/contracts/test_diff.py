@@ -7,9 +7,8 @@ import pytest
 
 from seamkit.contracts.check import OlderSpec, RecordedUse, diff_partner
 from seamkit.contracts.contract import Contract
-from seamkit.contracts.diff.recording import for_report, from_report
-from seamkit.contracts.diff.uses import use_of_request
 from seamkit.contracts.partners import Partner
+from seamkit.contracts.uses import for_report, from_report, use_of_request
 from support.contracts import INTEGER, JSON, STRING, content, openapi, record, ref, stub, write
 
 GONE = object()
@@ -82,7 +81,7 @@ def edited(edits, spec=SPEC):
     return spec
 
 
-def compare(folder, edits, stubs=None, requests=(), old=SPEC):
+def compare(folder, edits, stubs=None, requests=(), old=SPEC, **options):
     """`requests` are (query, headers, body), and pass through the text that a run report keeps."""
     write(folder / "mappings/it.json", {"mappings": [quote_stub()] if stubs is None else stubs})
     older, newer = write(folder / "old.json", old), write(folder / "new.json", edited(edits, old))
@@ -95,11 +94,14 @@ def compare(folder, edits, stubs=None, requests=(), old=SPEC):
     )
     uses = [from_report(for_report(operation, each)) for each in sent]
     recorded = [RecordedUse(folder / "test_a.py", "test_a.py::test_it", each) for each in uses]
-    return diff_partner(Partner("bank", folder, newer), OlderSpec(older), recorded)
+    return diff_partner(Partner("bank", folder, newer), OlderSpec(older), recorded, **options)
 
 
 def said(result):
-    return [f"{each.severity}: {each.message.partition(', ')[2]}" for _, _, each in result.located()]
+    return [
+        f"{'unchecked' if finding.unchecked else finding.severity}: {finding.message.partition(', ')[2]}"
+        for _, _, finding in result.located()
+    ]
 
 
 @pytest.mark.parametrize(
@@ -275,6 +277,118 @@ def test_a_report_keeps_names_and_only_the_values_that_the_spec_lists(tmp_path):
     assert "hush" not in text.lower()
     assert "987654" not in text
     assert json.loads(text)["parameters"]["query"]["mode"] == ["fast"]
+
+
+WHEN_FAST = {"properties": {"note": {"const": "fast"}}, "required": ["note"]}
+NEEDS_DUE = {f"{ORDER}|if": WHEN_FAST, f"{ORDER}|then": {"required": ["due"]}}
+
+
+@pytest.mark.parametrize(
+    ("note", "requests", "expected"),
+    [
+        ("fast", [], ["error: the request body at /due is now required"]),
+        ("slow", [], []),
+        (None, [], ["unchecked: the request body has changed, and was not compared: it has another `if`"]),
+        (None, [{"payer": {}}], ["warning"]),
+        (None, [{"payer": {}, "note": "fast", "due": 1}], ["warning"]),
+        (None, [{"payer": {}, "note": "fast"}], ["unchecked"]),
+    ],
+)
+def test_a_new_condition_is_followed_as_far_as_the_values_tell(tmp_path, note, requests, expected):
+    matcher = {"matchesJsonPath": f"$[?(@.note == '{note}')]" if note else "$.amount"}
+    sent = [({}, {}, body) for body in requests]
+    result = compare(tmp_path, NEEDS_DUE, [quote_stub(bodyPatterns=[matcher])], sent)
+    assert [text[: len(start)] for text, start in zip(said(result), expected, strict=True)] == expected
+    assert result.failed == any(not text.startswith("warning") for text in expected)
+
+
+def test_a_changed_branch_of_a_response_is_compared(tmp_path):
+    old = edited(
+        {f"{QUOTE}|if": {"properties": {"state": {"const": "open"}}}, f"{QUOTE}|then": record(["fee"])}
+    )
+    result = compare(tmp_path, {f"{QUOTE}|then": record()}, old=old)
+    assert said(result) == ["error: the 200 response at /fee is now optional"]
+    assert said(compare(tmp_path, {f"{QUOTE}|else": record(["spare"])}, old=old)) == []
+
+
+@pytest.mark.parametrize(
+    ("before", "edits", "blocks"),
+    [
+        ({}, {f"{ORDER}|not": {"required": ["amount"]}}, True),
+        ({}, {f"{ORDER}|dependentRequired": {"amount": ["note"]}}, True),
+        ({}, {f"{INPUT}|amount": ref("Missing")}, True),
+        ({}, {f"{POST}|responses|200": ref("Missing")}, True),
+        ({}, {f"{FIELD}|legs": {"type": "array"}}, True),
+        ({f"{ORDER}|not": ref("Cash")}, {"components|schemas|Cash|required": ["till"]}, True),
+        ({f"{INPUT}|amount": {"allOf": [{"maximum": 9}] * 2}}, {f"{INPUT}|amount|allOf|1|maximum": 5}, True),
+        ({f"{ORDER}|not": ref("Cash")}, {"components|schemas|Cash|description": "Notes"}, False),
+        ({f"{ORDER}|not": ref("Cash")}, {f"{ORDER}|not": GONE}, False),
+        ({}, {f"{INPUT}|note|not": {"const": "unused"}}, False),
+        ({}, {f"{FIELD}|fee|not": {"const": 0}}, False),
+    ],
+)
+def test_a_change_to_a_used_part_that_cannot_be_compared_blocks(tmp_path, before, edits, blocks):
+    result = compare(tmp_path, edits, old=edited(before))
+    assert [finding.code for _, _, finding in result.located()] == ["ERR_CONTRACT_NOT_COMPARED"] * blocks
+    assert result.failed is blocks
+
+
+def test_a_body_that_cannot_be_read_is_not_taken_for_unused(tmp_path):
+    unreadable = quote_stub() | {"response": {"headers": JSON, "body": "id,fee"}}
+    assert said(compare(tmp_path, {f"{FIELD}|fee": GONE}, [unreadable])) == [
+        "unchecked: the 200 response has changed, and was not compared: it cannot be read field by field"
+    ]
+    assert said(compare(tmp_path, {f"{FIELD}|fee|description": "In cents"}, [unreadable])) == []
+
+
+@pytest.mark.parametrize(
+    ("edits", "expected"),
+    [
+        ({f"{FIELD}|fee": GONE}, "the 200 response at /fee was removed"),
+        ({f"{FIELD}|id": GONE}, "the 200 response at /id was removed"),
+        ({f"{FIELD}|legs|items|properties|rate": GONE}, "the 200 response at /legs/*/rate was removed"),
+        (
+            {f"{FIELD}|fee|xml": {"name": "Fee"}},
+            'the 200 response at /fee changed its XML name from "fee" to "Fee"',
+        ),
+        ({f"{FIELD}|id|xml": GONE}, "the 200 response at /id changed its XML attribute from true to null"),
+        ({f"{QUOTE}|xml": {"name": "Offer"}}, "the 200 response is now the element Offer, not Quote"),
+        ({f"{INPUT}|note": GONE}, "the request body at /note was removed"),
+        ({f"{FIELD}|spare": GONE, f"{INPUT}|amount": GONE}, None),
+    ],
+)
+def test_xml_bodies_are_compared(tmp_path, edits, expected):
+    old = edited(
+        {
+            f"{POST}|requestBody": content(ref("Order"), "text/xml"),
+            f"{POST}|responses|200": content(ref("Quote"), "application/xml"),
+            f"{FIELD}|id|xml": {"attribute": True},
+            f"{FIELD}|legs|xml": {"wrapped": True},
+        }
+    )
+    body = '<Quote xmlns="urn:bank" id="q"><fee>{{now}}</fee><legs><leg><rate>1</rate></leg></legs></Quote>'
+    mapping = quote_stub(bodyPatterns=[{"equalToXml": "<Order><note>${xmlunit.ignore}</note></Order>"}])
+    mapping["response"] = {"headers": {"Content-Type": "application/xml"}, "body": body}
+    assert said(compare(tmp_path, edits, [mapping], old=old)) == ([f"error: {expected}"] if expected else [])
+
+
+@pytest.mark.parametrize("stubs", [None, []])
+def test_with_no_whole_run_the_changed_request_fields_are_named_and_not_counted_as_unused(tmp_path, stubs):
+    old = edited(
+        {f"{INPUT}|source": {"oneOf": [ref("Card"), ref("Cash")]}, f"{INPUT}|parts": {"items": ref("Order")}}
+    )
+    edits = {
+        f"{INPUT}|note": GONE,
+        f"{POST}|parameters|2": GONE,
+        "components|schemas|Cash|properties|till|maxLength": 3,
+    }
+    result = compare(tmp_path, edits, stubs, old=old, has_whole_run=False)
+    assert {text.partition(";")[0] for text in said(result)} >= {
+        "warning: the query parameter page was removed",
+        "warning: the request body at /note was removed",
+        "warning: the request body at /source/till changed its maxLength from none to 3",
+    }
+    assert (result.failed, result.unused_changes) == (False, 0)
 
 
 def test_swagger_2_forms(tmp_path):

@@ -6,12 +6,12 @@ import socket
 import pytest
 from hypothesis.configuration import storage_directory
 
-from seamkit.cli.live_contracts import check_live
+from seamkit.cli.contracts import check_live
 from seamkit.config.project import Project
 from seamkit.contracts.check import check_partner
 from seamkit.contracts.contract import Contract
-from seamkit.contracts.live.generated import generate
 from seamkit.contracts.partners import Partner
+from seamkit.contracts.replay import generate
 from support.bridge import bridge
 from support.contracts import SAMPLE_PARTNERS
 from support.wiremock import CLEARING, write_stubs
@@ -246,6 +246,7 @@ def test_whole_partners_keep_their_verdicts_and_templates_get_one(check, partner
 
 
 @pytest.mark.parametrize("provider", ["native", pytest.param("compose", marks=pytest.mark.docker)])
+@pytest.mark.slow
 def test_the_command_starts_a_server_with_no_pyproject(project, provider, request):
     if provider == "compose":
         request.getfixturevalue("docker")

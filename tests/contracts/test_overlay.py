@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from seamkit.config.contracts import PortfolioSettings
+from seamkit.config.settings import PortfolioSettings
 from seamkit.contracts.check import check_partner
+from seamkit.contracts.documents import Documents
 from seamkit.contracts.partners import Partner
-from seamkit.contracts.spec.documents import Documents
 from seamkit.core.errors import ConfigError
 from support.contracts import INTEGER, openapi, record, returning, stub, write
 
@@ -88,7 +88,7 @@ def test_a_json_overlay_has_lines_too(tmp_path):
 
 
 def test_actions_that_double_the_spec_meet_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("seamkit.contracts.spec.overlay.MAX_ALIASED_VALUES", 1000)
+    monkeypatch.setattr("seamkit.contracts.overlay.MAX_ALIASED_VALUES", 1000)
     with pytest.raises(ConfigError, match=r"PAST_LIMIT.*line \d+: its actions write more"):
         corrected(tmp_path, HEAD + "  - {target: $.params, copy: $.params}\n" * 40)
 

@@ -5,6 +5,7 @@ import pytest
 from support.contracts import EMPTY, INTEGER, JSON, STRING, content, load, openapi, outcome, record, stub
 
 IMPOSSIBLE, INVALID = "drift UNSATISFIABLE_MATCHER", "drift INVALID_REQUEST"
+UNCHECKED = "unchecked UNCHECKED"
 FORM = "application/x-www-form-urlencoded"
 NUMBERS = {"type": "array", "items": INTEGER}
 ORDER = record(
@@ -25,6 +26,7 @@ PARAMETERS = [
     query("sort", STRING | {"enum": ["up", "down"]}),
     query("all", {"type": "boolean"}),
     query("code", STRING),
+    query("day", STRING | {"format": "date"}),
     query("ids", NUMBERS, explode=True),
     query("csv", NUMBERS, explode=False),
     query("piped", NUMBERS, style="pipeDelimited"),
@@ -43,6 +45,7 @@ PATHS = {
         "put": EMPTY | {"requestBody": content(record(["count"], count=INTEGER, extra=record()), FORM)},
         "patch": EMPTY | {"requestBody": content(UPLOAD, "multipart/form-data")},
     },
+    "/xml": {"post": EMPTY | {"requestBody": content(ORDER, "application/xml")}},
     "/m/{id}": {"get": EMPTY | {"parameters": [query("id", NUMBERS, style="matrix") | {"in": "path"}]}},
 }
 
@@ -70,6 +73,12 @@ def contract(tmp_path_factory):
         ("all", {"equalTo": "yes"}, IMPOSSIBLE),
         ("code", {"equalTo": "007"}, "ok"),
         ("code", {"after": "now"}, "ok"),
+        ("day", {"and": [{"after": "now"}, {"before": "now +3 days"}]}, "ok"),
+        ("day", {"after": "now", "actualFormat": "yyyy-MM-dd"}, "ok"),
+        ("day", {"after": "now", "actualFormat": "dd/MM/yyyy"}, UNCHECKED),
+        ("page", {"after": "now"}, UNCHECKED),
+        ("page", {"after": "now", "actualFormat": "unix"}, "ok"),
+        ("page", {"or": [{"after": "now"}, {"equalTo": "1"}]}, "ok"),
         ("ids", {"hasExactly": [{"equalTo": "1"}, {"contains": "2"}]}, "ok"),
         ("ids", {"includes": [{"equalTo": "1"}, {"equalTo": "b"}]}, IMPOSSIBLE),
         ("filter[age]", {"equalTo": "old"}, IMPOSSIBLE),
@@ -132,6 +141,13 @@ def order(**changes):
         ({"matchesJsonPath": "$.amount.cents"}, IMPOSSIBLE),
         ({"matchesJsonPath": "$.amuont"}, "ok UNDECLARED_PROPERTY"),
         ({"matchesJsonPath": "$..sku"}, "ok"),
+        ({"matchesJsonPath": "$..skew"}, "ok UNDECLARED_PROPERTY"),
+        ({"matchesJsonPath": "$[?(@.amount > 5 && @.state == 'paid')]"}, "ok"),
+        ({"matchesJsonPath": "$[?(@.amount > 5 && @.state == 'lost')]"}, UNCHECKED),
+        ({"matchesJsonPath": "$[?(@.lines.size() == 2)]"}, "ok"),
+        ({"matchesJsonPath": "$.lines[?(@.sku)]"}, "ok"),
+        ({"matchesJsonPath": "$.lines[?(@.sku == 'seven')]"}, UNCHECKED),
+        ({"matchesJsonPath": {"expression": "$.state", "doesNotMatch": "paid"}}, "ok"),
         ({"matchesJsonPath": "$[?(@.state == 'paid')]"}, "ok"),
         ({"matchesJsonPath": "$[?(@.state == 'lost')]"}, IMPOSSIBLE),
         ({"matchesJsonPath": {"expression": "$.amount", "equalTo": "5"}}, "ok"),
@@ -141,10 +157,32 @@ def order(**changes):
         ({"and": [order(state="lost"), {"contains": "a"}]}, IMPOSSIBLE),
         ({"not": order(state="lost")}, "ok"),
         ({"matchesJsonSchema": {"type": "object"}}, "ok"),
+        ({"matchesJsonSchema": record(["state"], state={"const": "paid"})}, "ok"),
+        ({"matchesJsonSchema": record(["amount"], amount=STRING)}, UNCHECKED),
+        ({"matchesJsonSchema": {"$ref": "urn:elsewhere"}}, UNCHECKED),
+        ({"matchesJsonPath": {"expression": "$.amount", "after": "now", "actualFormat": "unix"}}, "ok"),
+        ({"matchesJsonPath": {"expression": "$.amount", "after": "now"}}, UNCHECKED),
+        ({"matchesXPath": "/order/amount"}, UNCHECKED),
     ],
 )
 def test_body_patterns(contract, pattern, expected):
     assert outcome(contract.check_stub(stub(method="POST", bodyPatterns=[pattern]))) == expected
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ({"matchesXPath": "/order/amount"}, "ok"),
+        ({"matchesXPath": "/order[state='paid']"}, "ok"),
+        ({"matchesXPath": {"expression": "/order/state/text()", "equalTo": "lost"}}, UNCHECKED),
+        ({"matchesXPath": "//order[count(lines) > 1]"}, UNCHECKED),
+        ({"equalToXml": "<order><amount>1</amount><state>new</state></order>"}, "ok"),
+        ({"equalToXml": "<order><amount>many</amount><state>new</state></order>"}, UNCHECKED),
+    ],
+)
+def test_xml_patterns(contract, pattern, expected):
+    mapping = stub(method="POST", urlPath="/xml", bodyPatterns=[pattern])
+    assert outcome(contract.check_stub(mapping)) == expected
 
 
 @pytest.mark.parametrize(

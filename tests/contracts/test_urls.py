@@ -2,6 +2,7 @@
 
 import pytest
 
+from seamkit.contracts.regexes import PathTrie, compile_java, parse
 from support.contracts import EMPTY, INTEGER, STRING, load, openapi, outcome, record, returning, stub
 
 NO_PATH, NEVER, IMPOSSIBLE = "drift UNKNOWN_PATH", "drift NEVER_MATCHES", "drift UNSATISFIABLE_MATCHER"
@@ -140,3 +141,13 @@ def test_a_wide_pattern_is_judged_by_the_operation_it_fits(tmp_path):
     contract = load(tmp_path, openapi(paths))
     assert contract.check_stub(stub({"note": "a"}, urlPathPattern="/it/.*")) == []
     assert outcome(contract.check_stub(stub({"id": "1"}, urlPathPattern="/it/.*"))) == "drift RESPONSE_BODY"
+
+
+def test_the_private_regex_parser_of_python_still_gives_the_operations_that_we_read():
+    trie = PathTrie()
+    for template in ("/pets/1", "/cats/22", "/pets/x", "/dogs/1"):
+        trie.add(template, template)
+
+    found = trie.match(parse(compile_java(r"^/(pets|cats)/[\d]{1,2}$")))
+
+    assert {template for template, _, _ in found} == {"/pets/1", "/cats/22"}

@@ -85,6 +85,17 @@ def test_a_failed_start_stops_only_what_started_and_keeps_its_own_error():
     assert (names(journal, "start"), names(journal, "stop")) == (["db", "my-queue"], ["db"])
 
 
+def test_a_failure_is_raised_while_another_start_is_still_under_way():
+    journal, release = [], threading.Event()
+    slow = Scripted("app", journal, on_start=release.wait)
+    environment = TestEnvironment([slow, Scripted("db", journal, on_start=raising(OSError("no disk")))])
+    with pytest.raises(SeamkitError, match="no disk"):
+        environment.ensure("app", "db")
+    assert names(journal, "started") == []
+    release.set()
+    environment.stop()
+
+
 def test_ensure_starts_only_what_is_needed_and_a_failure_leaves_the_rest_running():
     class Exporting(Scripted):
         def env(self):

@@ -1,4 +1,4 @@
-from seamkit.core.github import annotation
+from seamkit.core.terminal import annotation
 
 
 def test_text_cannot_end_an_annotation_or_begin_another(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from seamkit import LeakDetected, LeakWarning, TeardownError, TestEnvironment
-from seamkit.core.leaks import LEAK_COUNTER
+from seamkit.core.leaks import LEAK_COUNTER, child_processes
 from support.fixtures import Scripted, raising
 
 
@@ -86,3 +86,10 @@ def test_a_leak_does_not_hide_a_failed_stop():
         "INTEGRATION.APP.STOP_FAILED",
         "INTEGRATION.LEAK_DETECTED",
     ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_child_is_seen_from_the_moment_that_it_starts():
+    for _ in range(50):
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+            assert f"process {child.pid}" in set(child_processes())

@@ -3,8 +3,21 @@ import json
 import pytest
 
 from seamkit import SeamkitError
-from seamkit.core.redaction import mask_secrets, presentable, redact, register_secret
+from seamkit.core.credentials import is_secret_name, with_column_names
+from seamkit.core.redaction import (
+    Masker,
+    forget_recognised,
+    mask_secrets,
+    presentable,
+    redact,
+    register_secret,
+)
 from seamkit.core.terminal import json_without_commands, printable
+
+
+@pytest.fixture(autouse=True)
+def nothing_recognised():
+    forget_recognised()
 
 
 @pytest.mark.parametrize(
@@ -19,6 +32,8 @@ from seamkit.core.terminal import json_without_commands, printable
         '{"api_key": "hunter2"}',
         "https://s3/x?X-Amz-Signature=hunter2&a=1",
         "ALTER ROLE app PASSWORD 'hunter2'",
+        "update users set (api_key, email) = ('hunter2', 'a') where id = 1",
+        "update users set (email, api_key) = ($1, $2)\nDETAIL:  Parameters: $1 = 'a', $2 = 'hunter2'",
     ],
 )
 def test_credentials_are_masked(text):
@@ -51,6 +66,8 @@ def test_ordinary_text_is_left_alone():
         "<user>shown</user><Password>hunter2</Password>",
         'name="api_key"\r\n\r\nhunter2\r\n--shown',
         "update shown set \"password_hash\" = 'it''s hunter2' where id = 1",
+        "REPLACE LOW_PRIORITY `d`.`t` (`a`, `pwd`) VALUE ('shown\\'s', _binary'it\\'s hunter2')",
+        "insert t (a, pwd) values row('shown', \"hunter2\"), row('c:\\', 'hunter2')",
         "create user shown identified by 'hunter2'",
         "insert into t (a, pwd, b) values (lower('shown'), crypt('hunter2', 1), 2), (1, 'hunter2', 3) x",
         "insert into t (a, token) values ($1, $2), (1, $3)\nparameters: $1 = 'shown', $2 = 'hunter2'",
@@ -104,6 +121,43 @@ def test_users_text_cannot_begin_a_ci_command(start):
 def test_a_credential_that_one_exhibit_names_is_masked_in_the_others():
     shown = presentable({"requests": "X-Token: a-long-credential", "log": "refused a-long-credential"})
     assert shown == {"requests": "X-Token: ***", "log": "refused ***"}
+
+
+@pytest.mark.parametrize(
+    ("evidence", "text", "shown"),
+    [
+        ("token=hush-4f9a1c77e2b8", "args = [1, 'hush-4f9a1c77e2b8']", "args = [1, '***']"),
+        ("token=hush-4f9a1c77e2b8", "'hush-4...e2b8' == ...", "'***...***' == ..."),
+        ("token=hush-4f9a1c77e2b8", "...- ush-4f9a1c77", "...- ***"),
+        ("password=hunter2", "as hunter2, not hunter22\\nhunter2", "as ***, not hunter22\\n***"),
+        ('{"cvv": "123"}', "line 123: cvv = '123'", "line 123: cvv = '***'"),
+        ("password = 'it''s'", '"it\'s"', '"***"'),
+        ("pwd=p%C3%A4ss", "päss b'p\\xc3\\xa4ss' p\\u00e4ss", "*** b'***' ***"),
+        ('pwd: "a\\qb"', "'a\\\\qb'", "'***'"),
+        ("Authorization: Basic c2hvcDpodW50ZXIy", "auth = ('shop', 'hunter2')", "auth = ('shop', '***')"),
+        ("Authorization: Bearer t-1", "token = 't-1'", "token = '***'"),
+        ("redis://me:hunter2@db", "sent hunter2", "sent ***"),
+        ("postgresql://postgres:postgres@db token=None", "postgres = None", "postgres = None"),
+    ],
+)
+def test_a_recognised_value_is_masked_however_it_is_written_until_the_next_test(evidence, text, shown):
+    redact(evidence)
+    assert Masker().mask(text) == shown
+    forget_recognised()
+    assert Masker().mask(text) == text
+
+
+def test_an_insert_with_no_columns_gets_those_of_its_table():
+    columns = {'"my accounts"': ["id", "api_token"]}
+    text = "INSERT INTO \"my accounts\" VALUES (1, 'hunter2'); replace into other values ('shown')"
+    assert redact(with_column_names(text, lambda table: columns.get(table, []))) == (
+        "INSERT INTO \"my accounts\" (id, api_token) VALUES (1, '***'); replace into other values ('shown')"
+    )
+
+
+def test_which_names_are_secret():
+    names = ["private_key", "user[password]", "header X-Api-Key", "token_type", "Idempotency-Key"]
+    assert [name for name in names if is_secret_name(name)] == names[:3]
 
 
 def test_one_line_and_json_hold_no_command_either():

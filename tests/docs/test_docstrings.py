@@ -1,14 +1,13 @@
 """The API reference is made from the docstrings, so every public name needs one."""
 
-import fnmatch
 import inspect
 import re
 from functools import cached_property
-from pathlib import Path
 
 import pytest
 
 import seamkit
+from support.surface import reference
 
 DEFINITIONS = (property, cached_property, classmethod, staticmethod)
 
@@ -60,7 +59,5 @@ def test_a_missing_docstring_is_found():
 
 
 def test_the_reference_lists_every_public_name_once():
-    page = (Path(__file__).parents[2] / "docs/api.md").read_text()
-    patterns = " ".join(re.findall(r"^```\{api\}\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)).split()
-    listed = [name for pattern in patterns for name in fnmatch.filter(seamkit.__all__, pattern) or [pattern]]
-    assert sorted(listed) == seamkit.__all__
+    page = "\n\n".join(reference.api_page())
+    assert sorted(re.findall(r"^### (\w+)$", page, re.MULTILINE)) == seamkit.__all__

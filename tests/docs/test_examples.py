@@ -18,6 +18,7 @@ from support.bridge import bridge
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w+) ?(\S*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+SLOW_PAGES = ("kafka", "mysql", "opensearch", "rabbitmq")
 SHARED = ("postgres", "redis", "kafka", "s3", "wiremock", "rabbitmq")
 
 
@@ -31,7 +32,8 @@ def runnable():
         for language, name, text in blocks(page):
             config = text if language == "toml" and "[tool.seamkit" in text else config
             if language == "python" and not name and (test := re.search(r"^def (test_\w+)", text, re.M)):
-                yield pytest.param(page, config, text, id=f"{page.stem}-{test[1]}")
+                marks = [pytest.mark.slow] if page.stem in SLOW_PAGES else []
+                yield pytest.param(page, config, text, marks=marks, id=f"{page.stem}-{test[1]}")
 
 
 def write_files(project, page):

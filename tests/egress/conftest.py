@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -6,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from seamkit.config.project import Project
-from support.netns import outside_world, two_hosts
+from seamkit.core.clock import poll
+from seamkit.providers.cleanup import abandoned
+from support.netns import AS_USER, outside_world, two_hosts
 
 
 @pytest.fixture(scope="session")
@@ -28,6 +31,17 @@ def near(hosts, project):
     # Not under tmp_path, because the path of a unix socket must be short.
     with tempfile.TemporaryDirectory() as state:
         yield OnHost(project, hosts[0], Path(state))
+        # The janitor of a run that is killed here needs the run's ledger, to stop its servers.
+        project.end_children()
+        poll(lambda: not any(abandoned(Path(state))), timeout=10, interval=0.02)
+
+
+@pytest.fixture(params=["root", "user"])
+def as_whom(request):
+    """What to put before a command, to run it as root and as an ordinary user."""
+    if request.param == "root" and os.geteuid() != 0:
+        pytest.skip("needs root")
+    return AS_USER if request.param == "user" else []
 
 
 @pytest.fixture

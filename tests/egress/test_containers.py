@@ -18,7 +18,7 @@ import pytest
 from seamkit import SeamkitError, TeardownError, eventually
 from seamkit.config.project import Project
 from seamkit.egress.runner import run_in_runner
-from seamkit.providers.compose.endpoint import endpoint
+from seamkit.providers.docker import endpoint
 from seamkit.runtime.run import Run
 from support.netns import AS_USER, FAR, USER, outside_world
 
@@ -39,7 +39,8 @@ mount --bind resolv.conf /etc/resolv.conf
 echo 'disabled_plugins = ["cri"]' > containerd.toml
 containerd --config containerd.toml --address "$0/containerd.sock" --root "$0/c" --state "$0/s" &
 dockerd --config-file daemon.json --host "unix://$0/docker.sock" --containerd "$0/containerd.sock" \
-    --data-root "$0/data" --exec-root "$0/exec" --pidfile "$0/pid" &
+    --data-root "$0/data" --exec-root "$0/exec" --pidfile "$0/pid" \
+    --host tcp://127.0.0.1:2375 --tls=false &
 read _
 """
 REACH = f"""
@@ -165,12 +166,15 @@ def test_neither_a_service_nor_its_relay_can_reach_out(near, engine, engine_host
     assert (listens.split(",")[0], forwards.split(",")[0]) == ("TCP-LISTEN:6379", "TCP:redis:6379")
 
 
-def test_the_runner_reaches_the_services_and_nothing_else(near, engine, engine_host, outside):
+def test_the_runner_reaches_the_services_the_doors_and_nothing_else(
+    near, engine, engine_host, outside, tmp_path, request
+):
     engine_host.take_arrivals()
     pack_wheels(near.root / "wheels")
     near.configure(
         """
         [tool.seamkit]
+        egress_allow = ["ok.outside.test:8011", "192.0.2.2:8012", "localhost:8013", "named.outside.test:8015"]
         runner_install = '''
             pip install -q --no-compile --no-deps --no-index -c "$SEAMKIT_REQUIREMENTS" wheels/*.whl
             echo x >> installs
@@ -179,65 +183,163 @@ def test_the_runner_reaches_the_services_and_nothing_else(near, engine, engine_h
         export = { CACHE_URL = "{url}" }
         [tool.seamkit.services.partner]
         type = "partner:Partner"
+        [tool.seamkit.services.named]
+        type = "partner:Partner"
         """
     )
     near.copy("partner.py")
     near.write("reach.py", REACH)
-    near.write(
-        "test_inside.py",
-        """
-        import subprocess, sys, urllib.request
-        from redis import Redis
-
-        def test_a_container(redis):
-            assert Redis.from_url(redis.url).ping()
-
-        def test_a_bridge(partner):
-            assert urllib.request.urlopen(partner.url).read() == b"hi"
-
-        def test_a_child_process():
-            assert subprocess.check_output([sys.executable, "reach.py"], text=True) == "[]\\n"
-
-        def test_python():
-            urllib.request.urlopen("http://b.outside.test:8003")
-        """,
-    )
-    env = engine | {"SEAMKIT_PARTNER_URL": f"http://{FAR}:8010"}
-    in_runner = [*AS_USER, sys.executable, "-m", "seamkit", "run", "--runner", "--"]
+    near.copy("in_runner.py", "test_inside.py")
+    image = engine["SEAMKIT_RUNNER_IMAGE"]
+    [earlier] = docker_in(near, engine, "run", "-dp", "7610:80", image, "python", "-m", "http.server", "80")
+    request.addfinalizer(lambda: near.run("docker", "rm", "--force", earlier, env=engine))
+    env = engine | {
+        "SEAMKIT_PARTNER_URL": f"http://{FAR}:8010",
+        "SEAMKIT_NAMED_URL": "http://named.outside.test:8014",
+        "CACHE_URL": f"redis://{FAR}:8020",  # a development address that only the host's shell knows
+    }
+    in_runner = [*AS_USER, sys.executable, "-m", "seamkit", "run", "--runner"]
     # To the engine, the folders are still root's.
     (near.root / ".seamkit" / "runner" / "venv").mkdir(parents=True)
     subprocess.run(["chmod", "-R", "a+rwX", near.root], check=True)
 
-    result = near.run(*in_runner, "pytest", "--junitxml=report.xml", env=env)
+    pytest_command = ["pytest", "--junitxml=report.xml", "-m", "live or not live"]
 
-    result.assert_outcomes(passed=3, failed=1)
+    result = near.run(*in_runner, "--", *pytest_command, env=env | {"SEAMKIT_ALLOW_DOCKER": "1"})
+
+    result.assert_outcomes(passed=8, failed=2)
     assert result.ret == 1
     result.stdout.fnmatch_lines(
-        ["seamkit: egress: sealed (by the runner's*", "*_BLOCKED: DNS look-up of b.outside.test*"]
+        [
+            "seamkit: egress: sealed (by the runner's*allowed: ok.outside.test:8011, *, Docker)",
+            "*_BLOCKED: DNS look-up of b.outside.test*",
+            "*SKIPPED_AFTER_BLOCK*",
+            "*the run FAILS because of blocked attempts*",
+            f"*connection to {FAR}:8000, during test_inside.py::test_all_else_is_shut",
+        ]
     )
-    assert set(outside.take_arrivals()) == {"tcp 8010"}
-    assert engine_host.take_arrivals() == []
-    assert 'failures="1"' in (near.root / "report.xml").read_text()
+    assert set(outside.take_arrivals()) == {
+        *(f"tcp {port}" for port in (8010, 8011, 8012, 8014, 8015, 8021)),
+        "udp 8012",
+        *(f"dns {name}.outside.test" for name in ("ok", "named", "live", "records")),
+    }
+    assert engine_host.take_arrivals() == ["tcp 8013"]
+    assert 'failures="2"' in (near.root / "report.xml").read_text()
+    docker_in(near, engine, "rm", "--force", earlier)
 
-    command = ["sh", "-c", 'echo "$CACHE_URL $1" > made; exit 7', "sh", "$HOME 'a'"]
-    assert near.run(*in_runner, *command, env=env).ret == 7
+    # As an engine whose kernel allows no namespace. The container's own network must then hold.
+    strict = tmp_path / "bin/docker"
+    strict.parent.mkdir()
+    strict.write_text(
+        "#!/bin/sh\n"
+        """case "$*" in *" run --rm "*) sed -i 's/"seccomp=unconfined", //' "$3";; esac\n"""
+        f'exec {shutil.which("docker")} "$@"\n'
+    )
+    strict.chmod(0o755)
+    script = 'python reach.py; ls /var/run/docker.sock; echo "$CACHE_URL $1" > made; exit 7'
+    command = ["--service=redis", "--", "sh", "-c", script, "sh", "$HOME 'a'"]
+
+    result = near.run(*in_runner, *command, env=env | {"PATH": f"{strict.parent}:{os.environ['PATH']}"})
+
+    assert (result.ret, result.outlines) == (7, ["[]"])
+    result.stderr.fnmatch_lines(["seamkit: the runner has no doors here, because the system refuses*"])
+    assert outside.take_arrivals() == engine_host.take_arrivals() == []
     made = near.root / "made"
     assert made.stat().st_uid == (near.root / "report.xml").stat().st_uid == USER
-    assert "@redis:6379/" in made.read_text()
+    assert made.read_text().startswith("redis://")
     assert made.read_text().endswith(" $HOME 'a'\n")
     assert (near.root / "installs").read_text() == "x\n"
     assert docker_in(near, engine, "ps", "--all", "--quiet") == []
     assert docker_in(near, engine, "network", "ls", "--quiet", "--filter=name=seamkit") == []
 
 
-def test_the_kernel_seal_reaches_a_container(near, engine):
-    near.configure("[tool.seamkit]\negress = 'sealed'\n[tool.seamkit.services.redis]")
-    near.write("test_it.py", "def test_it(redis): assert redis.client.ping()")
+def test_the_kernel_seal_reaches_a_container_and_hides_the_engine(near, engine, as_whom):
+    near.configure("[tool.seamkit.services.redis]\nserver = 'dedicated'")
+    near.write(
+        "test_it.py",
+        """
+        import signal, subprocess
+        from seamkit import eventually
+        from seamkit.providers.inspection import read_logs, send_signal
 
-    result = near.pytest(env=engine)
+        def test_the_engine_is_hidden():
+            assert subprocess.run(["docker", "ps"]).returncode == 1
 
-    result.stdout.fnmatch_lines(["seamkit: egress: sealed (by a network*", "*(compose)", "*1 passed*"])
+        def test_seamkit_still_reads_the_log_and_restarts(redis):
+            assert "Ready to accept" in read_logs(redis.server)
+            redis.restart()
+            assert redis.client.ping()
+
+        def test_seamkit_still_signals(redis):
+            send_signal(redis.server, signal.SIGSTOP)
+            send_signal(redis.server, signal.SIGCONT)
+            assert redis.client.ping()
+        """,
+    )
+
+    result = near.run(*as_whom, *near.project.pytest_command(), env=engine)
+
+    result.stdout.fnmatch_lines(["seamkit: egress: sealed (by a network*", "*(compose)", "*3 passed*"])
     assert result.ret == 0
+
+
+def test_allow_docker_opens_the_containers_that_start_during_the_run(near, engine, as_whom, request):
+    near.configure('[tool.seamkit]\nallow_docker = true\non_blocked = "warn"')
+    near.write(
+        "containers.py",
+        f"""
+        import subprocess
+
+        def docker(*arguments):
+            return subprocess.check_output(["docker", *arguments], text=True).strip()
+
+        def start(port):
+            image = "{engine["SEAMKIT_RUNNER_IMAGE"]}"
+            server = ["python", "-m", "http.server", "80"]
+            return docker("run", "--detach", "--rm", f"--publish={{port}}:80", image, *server)
+
+        def addresses(container):
+            fields = "{{{{range .NetworkSettings.Networks}}}}{{{{.IPAddress}}}} {{{{.Gateway}}}}{{{{end}}}}"
+            own, gateway = docker("inspect", "--format", fields, container).split()
+            port = docker("port", container, "80").split()[0].rpartition(":")[2]
+            return [f"http://localhost:{{port}}", f"http://{{gateway}}:{{port}}", f"http://{{own}}:80"]
+
+        def is_refused(url):
+            return subprocess.run(["curl", "--silent", url], capture_output=True).returncode == 7
+        """,
+    )
+    near.write(
+        "test_it.py",
+        """
+        import os, urllib.request
+        from containers import addresses, docker, is_refused, start
+        from seamkit import eventually
+
+        def test_it():
+            container = start(7601)
+            try:
+                assert not is_refused("localhost:7601")
+                urls = addresses(container)
+                for url in urls:
+                    eventually(lambda: os.system(f"curl --silent --fail {url}") == 0, timeout=60)
+                    urllib.request.urlopen(url).close()
+                assert all(map(is_refused, addresses(os.environ["EARLIER"])))
+            finally:
+                docker("rm", "--force", container)
+            assert all(map(is_refused, urls))
+        """,
+    )
+    [earlier] = near.run(
+        sys.executable, "-c", "import containers; print(containers.start(7600))", env=engine
+    ).outlines
+    request.addfinalizer(lambda: docker_in(near, engine, "rm", "--force", earlier))
+    command = near.project.pytest_command(*["-n1"] * bool(as_whom))
+    over_tcp = {} if as_whom else {"DOCKER_HOST": "tcp://127.0.0.1:2375"}
+
+    result = near.run(*as_whom, *command, env=engine | over_tcp | {"EARLIER": earlier})
+
+    result.stdout.fnmatch_lines(["seamkit: egress: sealed (*allowed: Docker)"])
+    result.assert_outcomes(passed=1)
 
 
 def test_a_failed_install_runs_nothing(near, engine):

@@ -3,8 +3,8 @@
 import psycopg
 import pytest
 
-from seamkit.egress.forbidden import parse_forbidden
-from seamkit.egress.known import KnownTypes
+from seamkit.egress.development import parse_forbidden
+from seamkit.egress.endpoints import KnownTypes
 from seamkit.services.postgres.destinations import destinations
 from support.bridge import bridge
 from support.netns import FAR
@@ -12,11 +12,11 @@ from support.netns import FAR
 CODE = "ERR_TEST_DEVELOPMENT_DATA_BLOCKED"
 CONFTEST = """
 import os
-from seamkit.plugin.hooks.egress import GUARD
+from seamkit.plugin.egress import GUARD
 
 def pytest_configure(config):
     for address in os.environ["FORBIDDEN"].split(";"):
-        config.stash[GUARD].forbid(address, "SHOP_URL in .env")
+        config.stash[GUARD].development.forbid(address, "SHOP_URL in .env")
 """
 
 
@@ -66,7 +66,7 @@ def test_on_a_bridged_server_only_that_database_is_refused(project, servers):
     project.write(
         "test_it.py",
         """
-        import os, psycopg, pytest
+        import os, subprocess, sys, psycopg, pytest
 
         @pytest.mark.parametrize("n", range(2))
         def test_the_lease_and_its_reset(postgres, n):
@@ -75,12 +75,18 @@ def test_on_a_bridged_server_only_that_database_is_refused(project, servers):
 
         def test_the_developers(postgres):
             psycopg.connect(os.environ["FORBIDDEN"]).execute("create table harm (id int)").connection.commit()
+
+        def test_the_developers_from_a_child(postgres):
+            given = psycopg.conninfo.conninfo_to_dict(os.environ["FORBIDDEN"])
+            given["database"] = given.pop("dbname")
+            code = "import psycopg; psycopg.connect(autocommit=True).execute('create table harm (id int)')"
+            subprocess.run([sys.executable, "-c", code], env={f"PG{k.upper()}": v for k, v in given.items()})
         """,
     )
 
     result = project.pytest(env=bridge("postgres", server) | {"FORBIDDEN": server.url})
 
-    result.assert_outcomes(passed=2, failed=1)
+    result.assert_outcomes(passed=2, failed=2)
     result.stdout.fnmatch_lines([f"*{CODE}: connection to 127.0.0.1:*, database postgres, was blocked*"])
     with psycopg.connect(server.url) as connection:
         assert connection.execute("select to_regclass('harm')").fetchone() == (None,)

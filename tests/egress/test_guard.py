@@ -29,7 +29,7 @@ def failures(project):
 
 
 def test_every_way_out_of_python_fails_its_test(near, outside):
-    near.configure("[tool.seamkit]")
+    near.configure("[tool.seamkit]\negress = 'guard'")
     near.write("helpers.py", HELPERS)
     near.write("test_import.py", "from helpers import *\nquietly(8020)\ndef test_never(): pass")
     near.write(
@@ -174,6 +174,7 @@ def test_the_allow_list_bridges_live_tests_and_proxies(near, outside):
     near.configure(
         """
         [tool.seamkit]
+        egress = "guard"
         egress_allow = ["one.outside.test:8000", "*.many.outside.test:8001", "2001:db8::/64"]
         [tool.seamkit.services.partner]
         type = "partner:Partner"
@@ -280,6 +281,6 @@ def test_live_and_paid_stay_deselected_beside_another_marker_expression(project)
     ],
 )
 def test_which_expressions_ask_for_outside_tests(expression, asked):
-    from seamkit.plugin.hooks.live import asked_for
+    from seamkit.plugin.sealing import asked_for
 
     assert asked_for(expression) & {"live", "paid"} == asked

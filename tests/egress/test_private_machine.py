@@ -4,10 +4,12 @@ import os
 import secrets
 import shutil
 
+import psutil
 import pytest
 
-from seamkit.egress import mounts
-from seamkit.egress.known import built_in_traits
+from seamkit import eventually
+from seamkit.egress.endpoints import built_in_traits
+from seamkit.network.sockets import placeholder, remove_placeholder
 from seamkit.runtime.catalog import known_types
 from support.netns import AS_USER
 
@@ -29,15 +31,13 @@ class Ledger(Partner):
 """
 
 
-@pytest.mark.parametrize("as_user", [False, True], ids=["root", "user"])
-def test_each_worker_has_its_own_ports_and_socket_files(near, outside, redis_on_hand, as_user):
-    if os.geteuid() != 0 and not as_user:
-        pytest.skip("needs root")
+@pytest.mark.slow
+def test_each_worker_has_its_own_ports_and_socket_files(near, outside, redis_on_hand, as_whom):
+    as_user = bool(as_whom)
     in_tmp = f"/tmp/seamkit-test-{secrets.token_hex(4)}.sock"
     near.configure(
         """
         [tool.seamkit]
-        edition = 2
         reset = "on_request"
         [tool.seamkit.services]
         cache = { type = "own:Cache", server = "dedicated", local_port = 7001, password = "" }
@@ -107,7 +107,7 @@ def test_each_worker_has_its_own_ports_and_socket_files(near, outside, redis_on_
     machine += ["/run/ledger/ledger.sock", "/run/app.sock"]
     command = near.project.pytest_command("-n2", "--dist=each", "-p", "pytest_rerunfailures")
 
-    result = near.beside(machine, *AS_USER * as_user, *command, env=redis_on_hand)
+    result = near.beside(machine, *as_whom, *command, env=redis_on_hand)
 
     result.assert_outcomes(passed=12, skipped=2)
     assert result.ret == 0
@@ -118,7 +118,7 @@ def test_each_worker_has_its_own_ports_and_socket_files(near, outside, redis_on_
             "seamkit: egress: sealed (*",
             '*localhost:5432 was refused. This machine\'s own *`type = "postgres"`*`local_port = 5432`.',
             "*localhost:7002 was refused. *add `local_port = 7002` * to [[]tool.seamkit.services.ledger].",
-            '*localhost:7200 was refused. This machine\'s own *set egress = "guard".',
+            "*localhost:7200 was refused. This machine's own *egress_allow.",
         ]
     )
     assert "absent" not in result.outlines[-1]
@@ -126,8 +126,9 @@ def test_each_worker_has_its_own_ports_and_socket_files(near, outside, redis_on_
     assert list(near.state.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_crashed_workers_replacement_is_sealed_too_and_its_attempts_are_its_own(near, outside):
-    near.configure("[tool.seamkit]\nedition = 2")
+    near.configure("[tool.seamkit]")
     near.write(
         "test_it.py",
         """
@@ -144,11 +145,12 @@ def test_a_crashed_workers_replacement_is_sealed_too_and_its_attempts_are_its_ow
     assert outside.take_arrivals() == []
 
 
+@pytest.mark.slow
 def test_libpq_finds_the_lease_by_default_and_a_refusal_at_import_names_the_line(
     near, servers, redis_on_hand
 ):
     servers("postgres", version="17")
-    table = '[tool.seamkit]\nedition = 2\n[tool.seamkit.services.postgres]\nserver = "dedicated"\n'
+    table = '[tool.seamkit]\n[tool.seamkit.services.postgres]\nserver = "dedicated"\n'
     near.write("conftest.py", "import psycopg\npsycopg.connect(dbname='shop', user='shop').close()")
     near.write("test_it.py", "def test_it(): pass")
     machine = [5432, "/run/postgresql/.s.PGSQL.5432"]
@@ -165,7 +167,7 @@ def test_libpq_finds_the_lease_by_default_and_a_refusal_at_import_names_the_line
 
 @pytest.mark.parametrize("url", ["postgresql:///shop", "postgresql://u@/shop?host=/var/run/postgresql"])
 def test_the_socket_file_of_a_bridged_server_stays_in_reach(near, url):
-    near.configure("[tool.seamkit.services.postgres]")
+    near.configure('[tool.seamkit]\nreset = "on_request"\n[tool.seamkit.services.postgres]')
     knock = "for n in 5432 5433; do curl --silent --unix-socket /run/postgresql/.s.PGSQL.$n x/; done"
     near.write("test_it.py", f"import os\ndef test_it(): os.system({knock!r})")
     machine = ["/run/postgresql/.s.PGSQL.5432", "/run/postgresql/.s.PGSQL.5433"]
@@ -212,8 +214,9 @@ def test_a_name_leads_to_a_listener_of_the_worker_at_every_level(near, outside):
         result = near.run(*AS_USER, *near.project.pytest_command(), env={"SEAMKIT_EGRESS": level})
         assert result.ret == 0
         assert outside.take_arrivals() == []
-    near.pytest("-m", "live or not live", env={"SEAMKIT_EGRESS": "guard"}).assert_outcomes(passed=2)
-    assert set(outside.take_arrivals()) == {"dns api.outside.test", "tcp 8000"}
+    for level in ("guard", "sealed"):
+        near.pytest("-m", "live or not live", env={"SEAMKIT_EGRESS": level}).assert_outcomes(passed=2)
+        assert set(outside.take_arrivals()) == {"dns api.outside.test", "tcp 8000"}
 
 
 def test_runs_share_a_placeholder_and_remove_nothing_else(tmp_path):
@@ -221,12 +224,38 @@ def test_runs_share_a_placeholder_and_remove_nothing_else(tmp_path):
     path, theirs = tmp_path / "socket", tmp_path / "theirs"
     theirs.touch()
 
-    with mounts.placeholder(path), mounts.placeholder(theirs):
-        with mounts.placeholder(path):
+    tracked = []
+
+    with placeholder(path, tracked.append), placeholder(theirs, tracked.append):
+        with placeholder(path, tracked.append):
             pass
+        for file in tracked:
+            remove_placeholder(file)
         assert path.is_file()
 
     assert list(tmp_path.iterdir()) == [theirs]
+
+
+@pytest.mark.parametrize("victim", ["outside", "both"])
+@pytest.mark.slow
+def test_a_killed_run_leaves_no_placeholder(near, redis_on_hand, as_whom, victim):
+    in_tmp = f"/tmp/seamkit-test-{secrets.token_hex(4)}.sock"
+    near.configure('[tool.seamkit.services]\ncache = { type = "own:Cache", local_port = 7001 }')
+    near.copy("partner.py")
+    near.write("own.py", OWN_TYPE.format(in_tmp=in_tmp))
+    near.write(
+        "test_it.py", "import signal\ndef test_it():\n    print('waiting', flush=True)\n    signal.pause()"
+    )
+    run = near.spawn(*as_whom, *near.project.pytest_command("-qs"), env=redis_on_hand)
+    assert run.stdout.readline() == "waiting\n"
+    assert os.path.lexists(in_tmp)
+    process = psutil.Process(run.pid)
+    [outside] = (child for child in process.children() if child.cmdline() == process.cmdline())
+
+    for killed in [outside, process] if victim == "both" else [outside]:
+        killed.kill()
+
+    eventually(lambda: not os.path.lexists(in_tmp), timeout=60)
 
 
 def test_the_traits_that_are_read_without_their_package_are_the_types_own():
@@ -236,12 +265,12 @@ def test_the_traits_that_are_read_without_their_package_are_the_types_own():
     assert types.items() <= built_in_traits().items()
 
 
+@pytest.mark.usefixtures("usual_socket_files")
 @pytest.mark.parametrize(("egress", "options"), [("sealed", ["-n", "2"]), ("guard", [])])
 def test_a_containers_name_means_localhost(near, redis_on_hand, egress, options):
     near.configure(
         f"""
         [tool.seamkit]
-        edition = 2
         egress = "{egress}"
         on_blocked = "warn"
         [tool.seamkit.services]

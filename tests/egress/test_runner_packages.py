@@ -2,7 +2,7 @@ import json
 import sys
 
 from seamkit.config.project import Project
-from seamkit.egress.runner_packages import Packages, requirements
+from seamkit.egress.runner import Packages, requirements
 
 
 def install(site, name, source=None, installer="pip"):

@@ -1,4 +1,3 @@
-import os
 import shutil
 import signal
 import sys
@@ -19,15 +18,12 @@ SEAMKIT = [sys.executable, "-m", "seamkit"]
 pytestmark = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 
 
-@pytest.mark.parametrize("as_user", [False, True], ids=["root", "user"])
-def test_services_are_reached_and_nothing_else(near, outside, redis_on_hand, as_user):
-    if os.geteuid() != 0 and not as_user:
-        pytest.skip("needs root")
+def test_services_are_reached_and_nothing_else(near, outside, redis_on_hand, as_whom):
+    as_user = bool(as_whom)
     near.configure(
         """
         [tool.seamkit]
         egress = "sealed"
-        egress_allow = ["192.0.2.2"]
         [tool.seamkit.services]
         redis = {}
         by_name = { type = "partner:Partner" }
@@ -80,7 +76,7 @@ def test_services_are_reached_and_nothing_else(near, outside, redis_on_hand, as_
     assert result.ret == 1
     result.stdout.fnmatch_lines(
         [
-            "seamkit: egress: sealed (*egress_allow does not apply)",
+            "seamkit: egress: sealed (*",
             f"{CODE}: *",
             f"*connection to {FAR}:8002, during test_it.py::test_another_port_of_a_bridged_host",
             "*DNS look-up of hidden.outside.test, during test_it.py::test_through_a_proxy",
@@ -129,7 +125,9 @@ def test_a_seal_inside_another_run_reaches_that_runs_servers(near, redis_on_hand
     near.write("test_it.py", "def test_it(redis): assert redis.client.ping()")
     command = ["env", "SEAMKIT_EGRESS=sealed", *near.project.pytest_command()]
 
-    result = near.run(*AS_USER, *SEAMKIT, "run", "--", *command, env=redis_on_hand)
+    result = near.run(
+        *AS_USER, *SEAMKIT, "run", "--", *command, env=redis_on_hand | {"SEAMKIT_EGRESS": "off"}
+    )
 
     result.assert_outcomes(passed=1)
     result.stdout.fnmatch_lines(["seamkit: egress: sealed (*"])
@@ -183,23 +181,31 @@ def test_resolvers_behind_unix_sockets_are_out_of_reach(near):
     ]
 
 
-def test_a_live_test_is_refused_and_python_attempts_keep_their_line(near, outside):
+def test_python_attempts_keep_their_line(near, outside):
     near.configure("[tool.seamkit]\negress = 'sealed'")
     near.write(
         "test_it.py",
         f"""
-        import socket, pytest
-        @pytest.mark.live
-        def test_live(): pass
+        import socket
         def test_python(): socket.create_connection(("{FAR}", 8000))
         """,
     )
 
-    result = near.pytest("-m", "live or not live")
+    result = near.pytest()
 
-    result.assert_outcomes(errors=1, failed=1)
-    result.stdout.fnmatch_lines(["INTEGRATION.LIVE_TEST_SEALED: *", "*at test_it.py:5: *"])
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*at test_it.py:3: *"])
     assert outside.take_arrivals() == []
+
+
+def test_a_live_test_is_refused_in_a_runner_that_has_no_namespace(project):
+    project.configure("[tool.seamkit]")
+    project.write("test_it.py", "import pytest\n@pytest.mark.live\ndef test_live(): pass")
+
+    result = project.pytest("-m", "live", env={"SEAMKIT_IN_RUNNER": "1"})
+
+    result.assert_outcomes(errors=1)
+    result.stdout.fnmatch_lines(["INTEGRATION.LIVE_TEST_SEALED: *the runner could make no namespace*"])
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

@@ -3,7 +3,7 @@ import pytest
 from seamkit.config.project import Project
 from seamkit.core.errors import ConfigError
 from seamkit.egress.endpoints import endpoints_in
-from seamkit.egress.packets import Question
+from seamkit.egress.monitor import DnsQuestion
 
 
 @pytest.mark.parametrize(
@@ -39,5 +39,5 @@ def test_a_pattern_is_no_unit_path(tmp_path):
 def test_a_dns_query_that_is_cut_short_is_ignored():
     query = bytes(12) + b"\x01a\x04test\x00\x00\x01\x00\x01"
 
-    assert Question.parse(query).name == "a.test"
-    assert [Question.parse(query[:length]) for length in range(len(query))] == [None] * len(query)
+    assert DnsQuestion.parse(query).name == "a.test"
+    assert [DnsQuestion.parse(query[:length]) for length in range(len(query))] == [None] * len(query)

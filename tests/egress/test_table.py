@@ -1,4 +1,4 @@
-"""The table of docs/egress.md: each client against each level, beside pytest-socket."""
+"""The table of docs/safety.md: each client against each level, beside pytest-socket."""
 
 import re
 import runpy
@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from support.levels import LEVELS
 from support.netns import AS_USER
 
 SAMPLE = Path(__file__).parent / "samples" / "clients.py"
 PORTS = runpy.run_path(str(SAMPLE))["PORTS"]
-DOCS = Path(__file__).parents[2] / "docs" / "egress.md"
+DOCS = Path(__file__).parents[2] / "docs" / "safety.md"
 LABELS = {
     "socket": "socket",
     "socket_ipv6": "socket, IPv6",
@@ -43,6 +44,7 @@ def column(result, arrivals):
 
 
 @pytest.mark.skipif(not (shutil.which("curl") and shutil.which("getent")), reason="needs curl and getent")
+@pytest.mark.slow
 def test_the_documented_table_is_what_happens(near, outside):
     near.configure("[tool.seamkit]")
     near.copy(SAMPLE.name, "test_clients.py")
@@ -54,7 +56,7 @@ def test_the_documented_table_is_what_happens(near, outside):
         "pytest-socket": lambda: near.pytest(
             "-p", "pytest_socket", "--disable-socket", "--allow-unix-socket", env=off
         ),
-        "guard": near.pytest,
+        "no seal": lambda: near.run(*LEVELS["guard"], *near.project.pytest_command()),
         "sealed": lambda: near.run(*AS_USER, *kernel_alone, env=off),
     }
     results, columns = {}, {}
@@ -65,7 +67,7 @@ def test_the_documented_table_is_what_happens(near, outside):
     assert set(columns["control"].values()) == {"reached"}
     assert set(columns["sealed"].values()) == {"blocked, reported"}
     results["control"].stdout.fnmatch_lines(["seamkit: egress: off (*"])
-    results["guard"].stdout.fnmatch_lines(["seamkit: egress: guard (*"])
+    results["no seal"].stdout.fnmatch_lines(["seamkit: egress: guard (*"])
     results["sealed"].stdout.fnmatch_lines(
         ["seamkit: egress: sealed (*", "ERR_FLAKY_EXTERNAL_DEPENDENCY_BLOCKED: *"]
     )
@@ -75,4 +77,4 @@ def test_the_documented_table_is_what_happens(near, outside):
         f"| {LABELS[client]} | {' | '.join(cells[client] for cells in columns.values())} |\n"
         for client in PORTS
     )
-    assert table in DOCS.read_text(), f"docs/egress.md should hold:\n{table}"
+    assert table in DOCS.read_text(), f"docs/safety.md should hold:\n{table}"

@@ -2,7 +2,8 @@
 
 import pytest
 
-TESTS = 28
+pytestmark = pytest.mark.slow
+TESTS = 30
 COMPOSE = pytest.param("compose", marks=pytest.mark.docker)
 
 

@@ -29,6 +29,7 @@ BUGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("module", "edit", "test", "evidence"), BUGS.values(), ids=BUGS)
 def test_a_seeded_bug_is_caught(example, using, module, edit, test, evidence):
     source = example.root / "settlement" / module

@@ -1,4 +1,4 @@
-"""Classic bugs that the example's ordinary tests miss, and its sweep catches."""
+"""Classic bugs that the example's ordinary tests miss, and its sweeps catch."""
 
 import pytest
 
@@ -49,6 +49,42 @@ BUGS = {
         ["the payment is lost", "which lost the reply to `SET idempotency:k1"],
     ),
 }
+LOCK = "    cursor = db.cursor("
+SETTLE = "    with idempotency.connect() as keys"
+UPDATE = '    db.execute("update payments set'
+CHECK_LIMITS = """\
+    with ledger.transaction() as db:
+        db.execute("select pg_advisory_xact_lock(hashtext('beneficiary'))")
+        db.execute("select pg_advisory_xact_lock(hashtext('currency'))")
+"""
+BOOK_LIMITS = """\
+    db.execute("select pg_advisory_xact_lock(hashtext('currency'))")
+    db.execute("select pg_advisory_xact_lock(hashtext('beneficiary'))")
+"""
+CLAIM = '        holder = self._client.set(f"idempotency:{key}", attempt, nx=True, get=True, ex=HELD_FOR)\n'
+CHECK_THEN_SET = """\
+        if (holder := self._client.get(f"idempotency:{key}")) is None:
+            self._client.set(f"idempotency:{key}", attempt, ex=HELD_FOR)
+"""
+RACES = {
+    "NOWAIT": (
+        [
+            ("ledger.py", LOCK, f'    db.execute("select from outbox for share")\n{LOCK}'),
+            ("ledger.py", UPDATE, f'    db.execute("lock table outbox in exclusive mode nowait")\n{UPDATE}'),
+        ],
+        ["LockNotAvailable", "(raises LockNotAvailable)", "clearing: POST /v1/swift/settle"],
+    ),
+    "a lock order": (
+        [("service.py", SETTLE, CHECK_LIMITS + SETTLE), ("ledger.py", UPDATE, BOOK_LIMITS + UPDATE)],
+        ["DeadlockDetected", "<-- waits for actor 1 (settle)", "<-- waits for actor 2 (settle)"],
+    ),
+    "a check and then a set": (
+        [("idempotency.py", CLAIM, CHECK_THEN_SET)],
+        ["one key let two requests in", "keys: GET idempotency:k1"],
+    ),
+}
+CASES = {name: (*bug, "test_sweep.py", "test_races.py") for name, bug in BUGS.items()}
+CASES |= {name: (*bug, "test_races.py", "test_sweep.py") for name, bug in RACES.items()}
 
 
 def plant(path, old, new):
@@ -56,16 +92,19 @@ def plant(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
-@pytest.mark.parametrize(("edits", "shown"), BUGS.values(), ids=BUGS)
-def test_only_the_sweep_catches_it(example, using, edits, shown):
+@pytest.mark.slow
+@pytest.mark.parametrize(("edits", "shown", "sweep", "other_sweep"), CASES.values(), ids=CASES)
+def test_only_a_sweep_catches_it(example, using, edits, shown, sweep, other_sweep):
     for module, old, new in edits:
         plant(example.root / "settlement" / module, old, new)
 
     # The job queue shares no code with a settlement.
-    result = example.pytest("--tb=short", "-rf", "--ignore=tests/test_jobs.py", env=using("bridge"))
+    ignored = "--ignore=tests/test_jobs.py", f"--ignore=tests/{other_sweep}"
+    result = example.pytest("--tb=short", "-rfp", *ignored, env=using("bridge"))
 
-    result.assert_outcomes(failed=1, passed=24)
-    result.stdout.fnmatch_lines(["FAILED tests/test_sweep.py::*"])
+    outcomes = [line.partition("::")[0] for line in result.outlines if line.startswith(("PASSED", "FAILED"))]
+    assert {line for line in outcomes if line.startswith("FAILED")} == {f"FAILED tests/{sweep}"}
+    assert len([line for line in outcomes if sweep not in line]) == 24
     assert [each for each in shown if each not in result.stdout.str()] == []
 
 

@@ -124,6 +124,7 @@ def test_a_moved_clock_does_not_blow_the_budget(project):
     assert records(project)[1]["seconds"] < 60
 
 
+@pytest.mark.slow
 def test_a_blown_budget_is_reported_and_fails_a_strict_run(project):
     project.configure("[tool.seamkit]\ntest_budget = 0.01\nsuite_budget = 0.02")
     source = """

@@ -1,5 +1,7 @@
 """Changes to seams, migrations and schemas, each judged after a real run against Redis."""
 
+import sys
+
 import pytest
 
 from support.gates import STOCK
@@ -45,18 +47,24 @@ def test_unit():
     assert stock.by_unit_test()
 
 def test_other(queue):
-    assert stock.by_other_service()
+    assert stock.add(queue.url, "pen", 1) and stock.by_other_service()
+
+def test_that_only_asks_for_the_service(cache):
+    assert stock.by_unit_test()
 
 @pytest.mark.flaky(retries=1, reason="fails once")
 def test_flaky(cache):
+    stock.add(cache.url, "pen", 1)
     assert next(attempts) or not stock.by_failed_attempt()
 
 @pytest.mark.xfail
 def test_expected(cache):
+    stock.add(cache.url, "pen", 1)
     assert not stock.by_expected_failure()
 
 @pytest.fixture
 def made(cache):
+    stock.add(cache.url, "pen", 1)
     with ThreadPoolExecutor() as pool:
         return pool.submit(stock.by_fixture_and_thread).result()
 
@@ -74,6 +82,7 @@ def test_half(made):
         "-p pytest_cov --cov=shop --cov-branch --seamkit-coverage -n 2",
     ],
 )
+@pytest.mark.slow
 def test_only_passed_tests_of_the_seams_service_count(shop, options):
     shop.append("shop/stock.py", ADDED)
     shop.append("tests/test_stock.py", ADDED_TESTS)
@@ -98,12 +107,43 @@ def test_a_covered_change_passes_also_with_the_contexts_of_pytest_cov(shop):
     assert (result.ret, result.outlines) == (0, ["GATE-INTEG-PASS"])
 
 
+PAUSES = """
+from greenlet import getcurrent, greenlet
+def paused(depth):
+    return paused(depth - 1) if depth else getcurrent().parent.switch()
+def spawn():
+    waiting = greenlet(paused)
+    waiting.switch(5)
+    return waiting
+"""
+SWITCHES_GREENLETS = """
+from shop.pauses import spawn
+def switching(url):
+    waiting = spawn()
+    count = add(url, "pen", 1)
+    return count
+"""
+
+
+@pytest.mark.parametrize("options", ["--seamkit-coverage", "-p pytest_cov --cov=shop --cov-branch -n 1"])
+def test_lines_after_a_switch_of_greenlets_count(shop, options):
+    shop.write("shop/pauses.py", PAUSES)
+    shop.append("shop/stock.py", SWITCHES_GREENLETS)
+    shop.append(
+        "tests/test_stock.py", "def test_switch(cache):\n    assert stock.switching(cache.url) == 1\n"
+    )
+    shop.pytest(*options.split()).assert_outcomes(passed=3)
+    assert shop.blockers() == []
+
+
+@pytest.mark.slow
 def test_a_rename_needs_tests_for_its_edits_only(shop):
     shop.git("mv", "shop/stock.py", "shop/stock é.py")
     shop.write(
         "shop/stock é.py", "# Counts stock.\r\n" + STOCK.replace("\n", "\r\n").replace("(url)", "( url )")
     )
-    shop.write("tests/test_stock.py", "def test_other(cache):\n    assert cache.url\n")
+    other = "import redis\ndef test_other(cache):\n    assert redis.from_url(cache.url).incr('n')\n"
+    shop.write("tests/test_stock.py", other)
     shop.commit()
     shop.pytest("--seamkit-coverage")
     assert shop.blockers() == []
@@ -150,6 +190,7 @@ def test_a_floor_counts_every_test_and_files_that_none_imported(shop):
 @pytest.mark.parametrize(
     ("options", "advice"), [("", "--seamkit-coverage"), ("-p pytest_cov --cov=shop", "--cov-branch")]
 )
+@pytest.mark.slow
 def test_a_changed_seam_without_a_usable_measurement_blocks(shop, options, advice):
     shop.replace("shop/stock.py", "count,\n", "int(count),\n")
     shop.pytest(*options.split())
@@ -171,3 +212,24 @@ def test_a_test_counts_for_a_service_that_it_reaches_through_its_exports(shop):
     shop.pytest("--seamkit-coverage").assert_outcomes(passed=4)
     [blocker] = shop.blockers()
     assert blocker.endswith("no passed test that uses cache ran lines 19")
+
+
+@pytest.mark.slow
+def test_following_greenlets_survives_threads_that_end_together(project):
+    project.write(
+        "threads.py",
+        """
+        import threading, coverage
+        from seamkit.gates.measuring import follow_greenlets
+
+        measurement = coverage.Coverage(data_file=None, config_file=False)
+        measurement.start()
+        follow_greenlets(measurement)
+        for _ in range(150):
+            threads = [threading.Thread(target=int) for _ in range(20)]
+            for step in (threading.Thread.start, threading.Thread.join):
+                for thread in threads:
+                    step(thread)
+        """,
+    )
+    assert project.run([sys.executable, "threads.py"]).ret == 0

@@ -26,6 +26,7 @@ def test_no_report_blocks(shop):
     assert [each["code"] for each in answer["findings"]] == [INCOMPLETE]
 
 
+@pytest.mark.slow
 def test_shards_from_other_folders_must_all_be_there_and_agree(shop, tmp_path):
     downloads = tmp_path / "downloads"
     for group in (1, 2):
@@ -44,6 +45,7 @@ def test_shards_from_other_folders_must_all_be_there_and_agree(shop, tmp_path):
     assert_blocked(shop, INCOMPLETE, "several shards of run ran tests/test_stock.py::test_add", downloads)
 
 
+@pytest.mark.slow
 def test_a_module_that_no_shard_can_import_is_one_failure(shop):
     shop.write("tests/test_a.py", "import nothing_of_that_name\n")
     for group in (1, 2):
@@ -100,8 +102,10 @@ def test_tests_skipped_for_an_unavailable_service_block(shop):
     shop.append("pyproject.toml", '[tool.seamkit.services.search]\ntype = "redis"\n')
     shop.append("tests/test_stock.py", "def test_search(search):\n    assert search.url\n")
     shop.write("tests/test_whole.py", "import seamkit\nseamkit.skip_if_unavailable('search')\n")
-    run = shop.pytest(env={"SEAMKIT_BINARIES": "path", "PATH": str(shop.root)})
-    run.assert_outcomes(passed=2, skipped=2)
+    run = shop.pytest(
+        env={"SEAMKIT_BINARIES": "path", "PATH": str(shop.root), "SEAMKIT_ON_UNAVAILABLE": "skip"}
+    )
+    run.assert_outcomes(passed=1, skipped=3)
     assert_blocked(shop, "ERR_GATE_SERVICE_UNAVAILABLE", "because search was unavailable")
     assert_blocked(shop, "ERR_GATE_SERVICE_UNAVAILABLE", "because a service was unavailable")
 

@@ -2,7 +2,9 @@
 
 import json
 
-from seamkit.gates.quarantine import today
+import pytest
+
+from seamkit.gates.stored import today
 
 SPEC = """
 openapi: 3.0.3
@@ -73,6 +75,7 @@ def test_a_run_that_fails_while_its_tests_pass_blocks(shop):
     assert shop.blockers() == ["ERR_GATE_TESTS_FAILED  run ended with exit status 1: read its output"]
 
 
+@pytest.mark.slow
 def test_blown_budgets_block_and_slow_tests_can_join_the_baseline(shop):
     shop.append(
         "tests/test_stock.py", "import pytest\n@pytest.mark.slow\ndef test_slow():\n    assert stock\n"

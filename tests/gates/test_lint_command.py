@@ -9,9 +9,9 @@ import yaml
 
 from seamkit.config.project import Project
 from seamkit.core.errors import ConfigError
-from seamkit.gates.baseline import Baseline
-from seamkit.gates.lint.engine import lint
+from seamkit.gates.lint import lint
 from seamkit.gates.paths import matches
+from seamkit.gates.stored import Baseline
 
 HERE = Path(__file__).parent
 EMPTY = "def test_empty():\n    pass\n"

@@ -5,8 +5,8 @@ import textwrap
 import pytest
 
 from seamkit.config.project import Project
-from seamkit.gates.lint.engine import lint
-from seamkit.gates.seams import propose_seams
+from seamkit.gates.lint import lint
+from seamkit.gates.lint.services import propose_seams
 
 SERVICES = '[tool.seamkit.services.ledger]\ntype = "postgres"\n'
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from seamkit.core.errors import ConfigError
-from seamkit.gates.quarantine import Quarantine, today
+from seamkit.gates.stored import Quarantine, today
 
 TESTS = """
 import pytest

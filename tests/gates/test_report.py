@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from seamkit.gates.findings import Format, GateFinding, render
-from seamkit.gates.quarantine import today
+from seamkit.core.findings import Finding, Format, render
 from seamkit.gates.runs import read_report
+from seamkit.gates.stored import today
 from support.gates import FILES, Repository, records
 
 MARKUP = "<script>document.title='taken'</script><img src=x>|`[a](b)"
@@ -114,11 +114,12 @@ def test_no_line_of_the_markdown_is_a_workflow_command(reported):
 
 
 def test_a_credential_in_a_tests_id_is_masked(tmp_path):
-    finding = GateFinding("test_a.py", 0, "ERR_GATE_TESTS_FAILED", "test_a[redis://a:hunter2222@db] failed")
+    finding = Finding("test_a.py", 0, "ERR_GATE_TESTS_FAILED", "test_a[redis://a:hunter2222@db] failed")
     for style in Format:
         assert "test_a[redis://a:***@db]" in render([finding], style, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_page_opens_in_a_browser(reported, tmp_path):
     browser = shutil.which("chromium") or pytest.skip("chromium is not on PATH")
     flags = [
@@ -160,6 +161,7 @@ def test_tests_run_where_no_report_can_be_written(project):
     result.stderr.fnmatch_lines(["seamkit: no run report is written: *"])
 
 
+@pytest.mark.slow
 def test_crashed_workers_subtests_and_collection_errors_are_recorded_as_failures(project):
     project.configure("[tool.seamkit]")
     project.write("test_a.py", "import os\ndef test_crash(): os._exit(1)")

@@ -12,6 +12,11 @@ def server(servers):
     return servers("kafka")
 
 
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr("seamkit.services.kafka.groups.REJOIN_TIMEOUT", 0.1)
+
+
 @pytest.fixture
 def admin(server):
     return AdminClient({"bootstrap.servers": server.url.removeprefix("kafka://")})

@@ -1,13 +1,15 @@
 import sys
+import threading
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
-from confluent_kafka import Consumer, TopicPartition
+from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, NewPartitions, NewTopic
 
-from seamkit import Owner, eventually
-from support.leases import open_lease
+from seamkit import ConfigError, Owner, RuleViolation, eventually
+from seamkit.spi import LeaseRequest
+from support.leases import open_lease, service
 
 pytestmark = pytest.mark.filterwarnings("error")
 PROTOCOLS = pytest.mark.parametrize("protocol", ["classic", "consumer"])
@@ -67,6 +69,39 @@ def test_records_and_offsets_are_gone_under_the_same_names(bus, subscriber, prot
     assert (bus.topics, values(bus), bus.committed(group, "orders")) == (names, [], {})
     bus.produce("orders", "second")
     assert take(subscriber(bus, group, **{"group.protocol": protocol})) == b"second"
+
+
+def test_no_record_reaches_the_next_test_in_a_clients_buffer(bus):
+    settings, topic = {"bootstrap.servers": bus.bootstrap_servers}, bus.topic("orders")
+    with (
+        Producer(settings | {"linger.ms": 60_000}) as producer,
+        Consumer(settings | {"group.id": "unused", "enable.auto.commit": False}) as consumer,
+    ):
+        for value in ("read", "fetched and never read"):
+            bus.produce("orders", value)
+        consumer.assign([TopicPartition(topic, 0, 0)])
+        assert consumer.poll(60).value() == b"read"
+        producer.produce(topic, "never flushed")
+
+        bus.reset()
+
+        producer.produce(topic, "next")
+        assert producer.flush(60) == 0
+        assert (values(bus), consumer.poll(60).value()) == ([b"next"], b"next")
+
+
+def test_a_client_that_the_application_has_dropped_is_not_kept_alive(bus):
+    ended = []
+
+    class Own(Producer):
+        def __del__(self):
+            ended.append(True)
+
+    producer = Own({"bootstrap.servers": bus.bootstrap_servers})
+    bus.activity()
+    del producer
+    bus.reset()
+    assert ended
 
 
 def test_another_worker_in_the_same_group_keeps_its_records_offsets_and_member(lease_of, subscriber):
@@ -219,7 +254,7 @@ def test_on_a_bridge_a_strangers_consumer_that_matches_our_topics_stays(server, 
             audit.subscribe([f"^.*{name}$"])
             eventually(lambda: audit.poll(0) or audit.assignment(), timeout=60)
             done(admin.delete_topics([name]))
-        bus = lease_of(on=bridged, topics=[name])
+        bus = lease_of(on=bridged, topics=[name], trust_bridge=True)
         if stranger != "older than the lease":
             audit.subscribe([f"^.*{name}$"])
         bus.produce(name, "seen")
@@ -230,6 +265,11 @@ def test_on_a_bridge_a_strangers_consumer_that_matches_our_topics_stays(server, 
 
         assert [each.member_id for each in members(admin, name)] == [member.member_id]
         assert bus.records(name) == []
+    if stranger != "older than the lease":
+        with pytest.raises(ConfigError, match=rf"(?s)BRIDGE_UNSAFE.*{name}.*trust_bridge"):
+            lease_of(on=bridged)
+        done(admin.delete_topics([name]))
+    eventually(lambda: name not in admin.list_topics(timeout=60).topics, timeout=60)
 
 
 def test_on_a_bridge_the_tests_own_consumer_is_still_removed(server, lease_of, subscriber):
@@ -254,19 +294,19 @@ def test_checkpoints_are_a_stack_and_keep_records_and_what_groups_have_read(bus,
 
     for _ in range(2):
         consumer = subscriber(bus, group)
-        assert (take(consumer), bus.activity()) == (b"unread", "read")
+        assert (take(consumer), bus.activity()) == (b"unread", "written")
         consumer.close()
         bus.produce("orders", "test")
         assert (bus.activity(), bus.activity()) == ("written", "none")
         bus.reset()
-        assert (values(bus), bus.activity()) == ([b"read", b"unread", b"module"], "none")
+        assert (bus.activity(), values(bus)) == ("none", [b"read", b"unread", b"module"])
     bus.drop_checkpoint()
     bus.reset()
     first, _ = bus.records("orders")
     assert (first.key, first.headers, bus.lag(group, "orders")) == (b"k", {"by": b"session"}, 1)
     bus.drop_checkpoint()
     bus.reset()
-    assert (values(bus), bus.committed(group, "orders"), bus.activity()) == ([], {}, "none")
+    assert (bus.activity(), values(bus), bus.committed(group, "orders")) == ("none", [], {})
 
 
 def test_a_consumer_that_ran_at_the_checkpoint_reads_on(bus, subscriber):
@@ -279,3 +319,43 @@ def test_a_consumer_that_ran_at_the_checkpoint_reads_on(bus, subscriber):
         assert take(consumer) == value
         bus.reset()
     assert consumer.memberid() == member
+
+
+def test_a_consumer_that_still_runs_fails_the_test(bus, subscriber, monkeypatch):
+    monkeypatch.setattr("seamkit.services.kafka.groups.REJOIN_TIMEOUT", 60)
+    consumer, stop = subscriber(bus, bus.group("loop"), **{"heartbeat.interval.ms": 100}), threading.Event()
+    eventually(lambda: consumer.poll(0) or consumer.assignment(), timeout=60)
+
+    def consume():
+        while not stop.is_set():
+            consumer.poll(0.05)
+
+    thread = threading.Thread(target=consume)
+    thread.start()
+    try:
+        with pytest.raises(RuleViolation, match=r"(?s)ERR_KAFKA_LEFT_OPEN.*'loop', and still runs"):
+            bus.reset()
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_a_topic_without_the_prefix_fails_the_run_that_left_it(server, admin, tmp_path):
+    run = Owner.current().run
+    first, last = (open_lease(server, tmp_path, "kafka", Owner.current(run), topics=["a"]) for _ in range(2))
+    done(admin.create_topics([NewTopic("stray", 1)]))
+    first.close()
+    with pytest.raises(RuleViolation, match=r"ERR_KAFKA_NOT_UNDONE.*the topic stray"):
+        last.close()
+    eventually(lambda: "stray" not in admin.list_topics(timeout=60).topics, timeout=60)
+
+
+def test_a_seams_reads_count_for_the_worker_that_sent_them(server, tmp_path, lease_of):
+    request = LeaseRequest(server, Owner.current(), is_seam=True)
+    with closing(service(tmp_path, "kafka", topics=["orders"]).lease(request)) as bus:
+        lease_of().produce("orders", "another worker's")
+        bus.evidence()
+        assert bus.activity() == "none"
+        with closing(Consumer({"bootstrap.servers": bus.bootstrap_servers, "group.id": "unused"})) as reader:
+            assert reader.get_watermark_offsets(TopicPartition(bus.topic("orders"), 0), 60) == (0, 0)
+        assert (bus.activity(), bus.activity(), values(bus), bus.activity()) == ("read", "none", [], "read")

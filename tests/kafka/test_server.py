@@ -14,11 +14,10 @@ from seamkit import ConfigError, Owner, SeamkitError, eventually
 from seamkit.config.project import Project
 from seamkit.config.settings import Settings
 from seamkit.providers.compose.files import fill_in, read_profile, shipped_folder
-from seamkit.runtime.catalog import load_services
-from seamkit.runtime.choice import choose_provider, pin_of
+from seamkit.runtime.catalog import choose_provider, load_services, pin_of
 from seamkit.runtime.run import Run
 from seamkit.services.kafka import native
-from seamkit.services.kafka.cluster import addresses
+from seamkit.services.kafka.wire import addresses
 from support.bridge import bridge
 from support.leases import dead_owner, service
 
@@ -72,6 +71,8 @@ def test_only_the_topics_of_a_dead_owner_on_this_machine_are_reaped(server, leas
 
     eventually(lambda: dead.topic("a") not in admin.list_topics(timeout=60).topics, timeout=60)
     assert {users, *(lease.topic("a") for lease in kept)} <= set(admin.list_topics(timeout=60).topics)
+    admin.delete_topics([users])[users].result()
+    eventually(lambda: users not in admin.list_topics(timeout=60).topics, timeout=60)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +100,7 @@ def test_the_probe_passes_over_a_dead_broker_and_refuses_another_protocol(server
         kafka.probe(at(server, servers("s3").url.removeprefix("http://")))
 
 
+@pytest.mark.slow
 def test_a_wrong_advertised_address_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(native.BROKER_SETTINGS, "advertised.listeners", "PLAINTEXT://127.0.0.1:1")
     with (
@@ -130,6 +132,7 @@ def test_redpanda_is_a_compose_profile_only(tmp_path):
     assert pin_of(redpanda, "compose").startswith("redpandadata/redpanda:")
 
 
+@pytest.mark.slow
 def test_a_process_that_consumes_starts_afresh_for_each_test(project, server):
     project.configure("""
         [tool.seamkit.services]

@@ -1,3 +1,4 @@
+import random
 import smtplib
 import ssl
 import subprocess
@@ -120,7 +121,81 @@ def test_a_reset_deletes_more_than_a_page_and_tells_an_idle_lease(lease):
     assert subjects(lease) == [str(number) for number in range(60)]
     assert [lease.activity(), lease.activity()] == ["written", "none"]
     lease.reset()
-    assert (lease.activity(), lease.messages()) == ("none", [])
+    assert (lease.activity(), lease.messages(), lease.activity()) == ("none", [], "read")
+    send(lease, "gone again")
+    with HttpClient(lease.api_url) as api:
+        api.request("DELETE", "/api/v1/messages")
+    lease.evidence()
+    assert [lease.activity(), lease.activity()] == ["read", "none"]
+
+
+def test_an_address_that_is_not_ascii_is_read_and_matched(lease):
+    message = EmailMessage()
+    message["From"], message["To"] = "Café <café@example.com>", "Zoë <zoë@example.com>"
+    message["Cc"], message["Bcc"] = "ann@xn--bcher-kva.example", "用户@例子.example"
+    with connect(lease) as smtp:
+        smtp.send_message(message)
+    seen = lease.wait_for_message(to="ZOE\u0308@example.com")
+    assert (seen.sender, seen.to, seen.bcc) == (
+        "café@example.com",
+        ["zoë@example.com"],
+        ["用户@例子.example"],
+    )
+    assert lease.messages(to="ann@bücher.example") == lease.messages(to="用户@例子.example") == [seen]
+    assert lease.messages(to="zoe@example.com") == []
+
+
+def everything(api):
+    """All that the API shows, but for the ids and times, which Mailpit chooses."""
+    listed = api.request("GET", "/api/v1/messages?limit=0").json()
+    found = [listed["tags"], listed["unread"]]
+    for entry in listed["messages"]:
+        headers = api.request("GET", f"/api/v1/message/{entry['ID']}/headers").json()
+        headers["Received"] = len(headers.get("Received", ()))
+        found.append([headers, *(entry[key] for key in ("Read", "Tags", "From", "To", "Bcc", "Snippet"))])
+    return found
+
+
+def write_at_random(rng, lease, api):
+    for _ in range(6):
+        ids = [entry["ID"] for entry in api.request("GET", "/api/v1/messages").json()["messages"]]
+        chosen, word = rng.choice(ids or ["none"]), rng.choice(["red", "green"])
+        if rng.random() < 0.5:
+            message = EmailMessage()
+            message["From"], message["Subject"] = rng.choice(["shop@example.com", "café@example.com"]), word
+            message[rng.choice(["To", "Bcc"])] = rng.choice(["ann@example.com", "zoë+news@example.com"])
+            message.set_content(f"{word}\n.\nend")
+            with connect(lease) as smtp:
+                smtp.send_message(message)
+            continue
+        method, path, body = rng.choice(
+            [
+                ("GET", f"message/{chosen}", None),  # which marks it as read
+                ("PUT", "messages", {"IDs": [chosen], "Read": rng.random() < 0.5}),
+                ("PUT", "tags", {"IDs": [chosen], "Tags": [word]}),
+                ("PUT", f"tags/{word}", {"Name": "blue"}),
+                ("DELETE", f"tags/{word}", None),
+                ("DELETE", "messages", {"IDs": [chosen]}),
+            ]
+        )
+        api.request(method, f"/api/v1/{path}", json=body)
+
+
+@pytest.mark.parametrize("programs", [6, pytest.param(200, marks=pytest.mark.soak)])
+def test_a_reset_undoes_any_program_of_writes(lease, programs):
+    with HttpClient(lease.api_url) as api:
+        for seed in range(programs):
+            rng, dumps = random.Random(seed), [everything(api)]
+            for _ in range(2):
+                write_at_random(rng, lease, api)
+                assert lease.activity() == "written" or everything(api) == dumps[-1]
+                lease.checkpoint()
+                dumps.append(everything(api))
+            while dumps:
+                write_at_random(rng, lease, api)
+                lease.reset()
+                assert (everything(api), lease.activity()) == (dumps.pop(), "none"), f"seed {seed}"
+                lease.drop_checkpoint()
 
 
 def test_a_wide_fixtures_messages_come_back_after_a_test_deletes_them(lease):
@@ -197,6 +272,7 @@ def proposed(project):
     ]
 
 
+@pytest.mark.slow
 def test_a_suite_with_both_ports_written_in_passes_unchanged(project):
     project.write(".github/workflows/ci.yml", WORKFLOW)
     project.write("tests/test_mail.py", SUITE)

@@ -29,7 +29,8 @@ def test_the_root_file_includes_every_profile():
 def test_a_server_is_reached_only_through_its_relay_on_loopback(path):
     services = yaml.safe_load(path.read_text())["services"]
     server, relay = services[path.stem], services[f"{path.stem}-relay"]
-    assert server["image"].startswith(f"${{SEAMKIT_{path.stem.upper()}_IMAGE:-")
+    assert f"${{SEAMKIT_{path.stem.upper()}_IMAGE:-" in server["image"]
+    assert server["ulimits"] == {"nofile": 20000}
     assert server["networks"] == ["internal"]
     assert server["dns"] == ["127.0.0.1"]
     assert not server.keys() & {"ports", "volumes", "privileged", "network_mode"}

@@ -1,31 +1,19 @@
 """The flakes' own logic, evaluated offline against a stand-in for nixpkgs. This does not build a shell."""
 
 import json
-import os
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-SERVERS = {"postgresql_16", "redis", "garage_2", "wiremock", "apacheKafka", "jre_headless"}
-MORE_SERVERS = {"mysql84", "rabbitmq-server", "opensearch", "mailpit"}
-# Only attributes that the locked nixpkgs is known to have: any other fails the evaluation.
-NIXPKGS = """{
-  outputs = { self }: rec {
-    lib.genAttrs = names: f: builtins.listToAttrs (map (name: { inherit name; value = f name; }) names);
-    lib.optionalString = condition: text: if condition then text else "";
-    lib.makeLibraryPath = builtins.concatStringsSep ":";
-    legacyPackages = lib.genAttrs [ "x86_64-linux" "aarch64-linux" "x86_64-darwin" "aarch64-darwin" ] (system:
-      lib.genAttrs [ "uv" "gnumake" "zlib" SERVERS ] (name: name) // {
-        mkShell = attributes: attributes;
-        python312 = { outPath = "python312"; interpreter = "python312/bin/python"; };
-        stdenv = { isLinux = builtins.match ".*-linux" system != null; cc.cc.lib = "libstdc++"; };
-      });
-  };
-}""".replace("SERVERS", " ".join(f'"{name}"' for name in SERVERS | MORE_SERVERS))
+from seamkit.adoption.automation import write_flake
+from seamkit.adoption.project_files import ProjectFiles
+from seamkit.config.project import Project
+from seamkit.services.postgres.config import PostgresConfig
+from support.nix import MORE_SERVERS, SERVERS, nix, shells
 
+ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(not shutil.which("nix"), reason="nix is not installed")
 
 
@@ -34,32 +22,6 @@ def flake(tmp_path):
     folder = tmp_path / "flake"
     folder.mkdir()
     return folder
-
-
-def nix(flake, *arguments):
-    home = flake.parent
-    return subprocess.run(
-        ["nix", "--offline", "--store", home / "store", *arguments],
-        env={
-            "PATH": os.environ["PATH"],
-            "HOME": home,
-            "NIX_CONFIG": f"experimental-features = nix-command flakes\nflake-registry = {home}/none.json",
-        },
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-
-
-def shells(flake):
-    nixpkgs = flake.with_name("nixpkgs")
-    nixpkgs.mkdir()
-    (nixpkgs / "flake.nix").write_text(NIXPKGS)
-    result = nix(
-        flake, "eval", "--json", f"path:{flake}#devShells", "--override-input", "nixpkgs", f"path:{nixpkgs}"
-    )
-    assert result.returncode == 0, result.stderr
-    return {system: shell["default"] for system, shell in json.loads(result.stdout).items()}
 
 
 def test_the_shell_takes_every_server_from_nix_on_every_system(flake):
@@ -74,15 +36,38 @@ def test_the_shell_takes_every_server_from_nix_on_every_system(flake):
         subprocess.run(["bash", "-n", "-c", shell["shellHook"]], check=True)
 
 
-def test_the_flake_that_init_writes_has_the_projects_servers_from_the_same_nixpkgs(flake):
-    from seamkit.adoption.scaffold import flake_text
+def test_its_postgres_is_the_default_one():
+    assert f" postgresql_{PostgresConfig().version} " in (ROOT / "flake.nix").read_text()
 
-    text = flake_text({"a": {"type": "postgres"}, "redis": {}, "s3": {}, "kafka": {}, "wiremock": {}})
-    (flake / "flake.nix").write_text(text)
-    shell = shells(flake)["x86_64-linux"]
-    assert (shell["SEAMKIT_PROVIDER"], shell["SEAMKIT_BINARIES"]) == ("native", "path")
-    assert set(shell["packages"]) == {*SERVERS, "python312", "uv"}
-    assert json.loads((ROOT / "flake.lock").read_text())["nodes"]["nixpkgs"]["locked"]["rev"] in text
+
+@pytest.mark.parametrize(
+    ("services", "servers", "binaries"),
+    [
+        ({"a": {"type": "postgres"}, "redis": {}, "s3": {}, "kafka": {}, "wiremock": {}}, SERVERS, "path"),
+        (
+            {"postgres": {"version": "16", "extensions": ["vector", "postgis_raster", "citext"]}},
+            {"postgresql_16+pgvector postgis"},
+            "path",
+        ),
+        ({"mongodb": {}, "redis": {}}, {"redis"}, "pinned"),
+        (
+            {"postgres": {}, "b": {"type": "postgres", "version": "16"}},
+            {"postgresql_16", "postgresql_17"},
+            "pinned",
+        ),
+    ],
+)
+def test_the_flake_that_init_writes_fits_the_project(flake, services, servers, binaries):
+    files = ProjectFiles(flake, {"project": {"requires-python": "~=3.13.2"}})
+    said = "\n".join(write_flake(Project.from_table(flake, {"services": services}), files))
+
+    shell = shells(flake)["aarch64-darwin"]
+    assert (shell["SEAMKIT_PROVIDER"], shell["SEAMKIT_BINARIES"]) == ("native", binaries)
+    assert set(shell["packages"]) == {*servers, "python313", "uv"}
+    assert "git add flake.nix" in said
+    assert ("seamkit downloads the servers" in said) is (binaries == "pinned")
+    locked = json.loads((ROOT / "flake.lock").read_text())["nodes"]["nixpkgs"]["locked"]["rev"]
+    assert locked in (flake / "flake.nix").read_text()
 
 
 def test_the_lock_is_current(flake):

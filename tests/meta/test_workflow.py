@@ -24,6 +24,8 @@ def test_it_runs_the_suite_on_the_pinned_images_and_under_nix():
     # With no image overridden, and no way to skip.
     assert jobs["pinned-images"]["env"] == {"SEAMKIT_TEST_REQUIRE_DOCKER": "1"}
     assert "make test" in commands["pinned-images"]
+    for job in ("pinned-images", "nix"):
+        assert "sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0" in commands[job]
     assert any(re.fullmatch(r"nix develop .* make .*test", command) for command in commands["nix"])
 
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 import pymongo
 import pytest
 from pymongo import MongoClient
+from pymongo.errors import OperationFailure
 
-from seamkit import ConfigError, SeamkitError, Server
+from seamkit import ConfigError, RuleViolation, SeamkitError, Server
 from seamkit.config.project import Project
 from seamkit.runtime.run import Run
 from seamkit.services.mongodb import MongoDB
-from seamkit.services.mongodb.address import Address
+from seamkit.services.mongodb.admin import Address
 from support.leases import dead_owner, open_lease, service
 
 
@@ -35,7 +36,7 @@ def standalone(tmp_path_factory):
     table = {"type": f"{__name__}:Standalone", "server": "dedicated", "password": ""}
     settings = {"provider": "native", "services": {"own": table}}
     with Run(Project.from_table(tmp_path_factory.mktemp("standalone"), settings)) as run:
-        yield bridged(f"mongodb://127.0.0.1:{run.lease('own').port}/mine")
+        yield bridged(f"mongodb://{Address(run.server('own').url).hosts[0]}/mine")
 
 
 @pytest.fixture
@@ -71,13 +72,16 @@ def test_the_users_data_outlives_resets_and_reaping(server, tmp_path):
         for name in theirs:
             user[name].owner.insert_one({"mark": dead_owner().mark(), "database": "mine"})
         before = user.list_database_names()
-        killed = open_lease(server, tmp_path, "mongodb", dead_owner(), seed="orders.json")
+        killed = open_lease(server, tmp_path, "mongodb", dead_owner(), seed="orders.json", trust_bridge=True)
 
-        with closing(open_lease(server, tmp_path, "mongodb", seed="orders.json")) as lease:
+        with closing(open_lease(server, tmp_path, "mongodb", seed="orders.json", trust_bridge=True)) as lease:
             db = lease.client.get_database()
             db.orders.delete_many({})
             db.drafts.create_index("name")
-            assert lease.activity() in ("written", "unknown")
+            assert lease.activity() == "written"
+            db.orders.find_one()
+            is_modest = "appName" in lease.url and "dev" in lease.url
+            assert [lease.activity(), lease.activity()] == ["unknown" if is_modest else "read", "none"]
             lease.reset()
             assert (db.list_collection_names(), lease.documents("orders")) == (
                 ["orders"],
@@ -93,6 +97,44 @@ def test_the_users_data_outlives_resets_and_reaping(server, tmp_path):
         for name in theirs:
             user.drop_database(name)
         killed.close()
+
+
+def test_a_test_cannot_reach_the_users_data_or_else_the_bridge_is_refused(server, tmp_path):
+    with MongoClient(server.url) as user:
+        user.mine.orders.insert_one({})
+        before = user.list_database_names()
+        if "root" in str(user.admin.command("connectionStatus")):
+            with closing(open_lease(server, tmp_path, "mongodb")) as lease:
+                for command in ("dropDatabase", "dropAllUsersFromDatabase"):
+                    with pytest.raises(OperationFailure, match="not authorized"):
+                        lease.client.mine.command(command)
+        else:
+            refusal = r"(?s)MONGODB\.BRIDGE_UNSAFE.*database mine.*userAdminAnyDatabase.*trust_bridge"
+            with pytest.raises(ConfigError, match=refusal):
+                open_lease(server, tmp_path, "mongodb")
+            lines = service(tmp_path, "mongodb").check_bridge(server, 1)
+            assert any("BRIDGE_UNSAFE" in line.text for line in lines)
+        assert (user.list_database_names(), user.mine.orders.count_documents({})) == (before, 1)
+        user.drop_database("mine")
+
+
+def test_an_empty_server_needs_no_login_and_a_database_that_a_test_left_is_named(standalone, tmp_path):
+    with closing(open_lease(standalone, tmp_path, "mongodb")) as lease:
+        lease.client.stray.orders.insert_one({})
+        assert lease.activity() == "written"
+        with pytest.raises(RuleViolation, match=r"(?s)ERR_MONGODB_NOT_UNDONE.*the database stray"):
+            lease.reset()
+        lease.client.drop_database("stray")
+
+
+def test_a_login_that_the_server_does_not_enforce_is_no_protection(standalone, tmp_path):
+    with MongoClient(standalone.url) as user:
+        user.mine.command("createUser", "dev", pwd="dev-secret", roles=[{"role": "root", "db": "admin"}])
+        user.mine.orders.insert_one({})
+        with pytest.raises(ConfigError, match=r"(?s)BRIDGE_UNSAFE.*authentication off"):
+            open_lease(bridged(standalone.url.replace("//", "//dev:dev-secret@")), tmp_path, "mongodb")
+        user.mine.command("dropUser", "dev")
+        user.drop_database("mine")
 
 
 def test_only_the_leases_transactions_are_aborted_when_it_shares_the_users_login(with_roles, tmp_path):

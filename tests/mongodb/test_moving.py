@@ -40,6 +40,7 @@ def proposed(project):
 
 
 @pytest.mark.parametrize("provider", ["native", pytest.param("compose", marks=pytest.mark.docker)])
+@pytest.mark.slow
 def test_a_suite_with_its_address_written_in_passes_unchanged(project, provider, request):
     if provider == "compose":
         request.getfixturevalue("docker")

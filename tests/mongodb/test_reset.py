@@ -1,54 +1,23 @@
 """What a reset undoes, on a shared server's database and on a whole server."""
 
+import asyncio
+import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from datetime import datetime
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import bson
 import pytest
 import yaml
-from pymongo import MongoClient
+from pymongo import AsyncMongoClient, CursorType, MongoClient
 from pymongo.errors import ConnectionFailure, OperationFailure
 
-from seamkit import OracleFailed, OracleTimeout, TestInfo
-from seamkit.config.project import Project
-from seamkit.runtime.run import Run
+from seamkit import OracleFailed, OracleTimeout, RuleViolation, TestInfo
 from seamkit.services.mongodb import TUNING
 from support.leases import open_lease
-
-ODD_PASSWORD = "p@ss w/\"ord' $HOME é"
-
-
-@pytest.fixture(scope="module")
-def whole_server(tmp_path_factory):
-    table = {
-        "server": "dedicated",
-        "database": "shop",
-        "user": "sh@p",
-        "password": ODD_PASSWORD,
-        "faults": True,
-    }
-    settings = {"provider": "native", "services": {"mongodb": table}}
-    with Run(Project.from_table(tmp_path_factory.mktemp("whole"), settings)) as run:
-        yield run.lease("mongodb")
-
-
-@pytest.fixture
-def dedicated(whole_server):
-    yield whole_server
-    whole_server.reset()
-
-
-@pytest.fixture
-def shared(servers, tmp_path):
-    with closing(open_lease(servers("mongodb"), tmp_path, "mongodb")) as lease:
-        yield lease
-
-
-@pytest.fixture(params=["shared", "dedicated"])
-def lease(request):
-    return request.getfixturevalue(request.param)
 
 
 def everything(db):
@@ -123,7 +92,7 @@ def test_every_kind_of_change_is_noticed_and_undone(lease):
     kept = everything(db)
     for name, change in CHANGES.items():
         change(db)
-        assert lease.activity() in ("written", "unknown"), name
+        assert lease.activity() == "written", name
         lease.reset()
         assert (name, lease.activity(), everything(db)) == (name, "none", kept)
     lease.drop_checkpoint()
@@ -186,6 +155,142 @@ def test_a_wide_fixtures_change_stream_outlives_a_reset(lease):
         lease.drop_checkpoint()
 
 
+def test_a_write_in_a_wide_fixtures_transaction_fails_the_test_and_a_read_does_not(lease):
+    orders = lease.client.get_database().orders
+    orders.insert_one({"_id": "seeded"})
+    with lease.client.start_session() as wide:
+        wide.start_transaction()
+        orders.insert_one({"_id": "wide"}, session=wide)
+        lease.checkpoint()
+        assert orders.count_documents({}, session=wide) == len(list(orders.find(session=wide))) == 2
+        assert lease.activity() == "read"
+        lease.reset()
+        orders.insert_one({"_id": "outside"})
+        lease.reset()
+        orders.find_one_and_update({"_id": "wide"}, {"$set": {"paid": True}}, session=wide)
+        lease.evidence()
+        with pytest.raises(RuleViolation, match=r"(?s)ERR_MONGODB_NOT_UNDONE.*no savepoints"):
+            lease.reset()
+        orders.insert_one({"_id": "of a narrower fixture"}, session=wide)
+        assert lease.activity() == "written"
+        lease.checkpoint()
+        lease.reset()
+        lease.drop_checkpoint()
+        with pytest.raises(RuleViolation, match="no savepoints"):
+            lease.reset()
+
+
+def test_a_wide_fixtures_change_stream_sees_no_earlier_test_and_no_reset(lease):
+    words = lease.client.get_database().create_collection("words")
+    with words.watch() as idle, words.watch() as busy, ThreadPoolExecutor() as pool, asyncio.Runner() as loop:
+        client = AsyncMongoClient(lease.url)
+        awaited = loop.run(client.get_database().words.watch())
+        lease.checkpoint()
+        words.insert_one({"_id": "first"})
+        assert next(busy)["documentKey"] == {"_id": "first"}
+        waiting = pool.submit(next, busy)
+        lease.reset()
+        words.insert_one({"_id": "second"})
+        changes = [next(idle), waiting.result(60), loop.run(awaited.next())]
+        assert [change["documentKey"] for change in changes] == [{"_id": "second"}] * 3
+        loop.run(awaited.close())
+        loop.run(client.close())
+
+
+def test_a_wide_fixtures_change_stream_that_a_reset_disturbs_fails_the_test(shared):
+    db = shared.client.get_database()
+    db.create_collection("a")
+    program = (
+        f"import pymongo; stream = pymongo.MongoClient({shared.url!r}).get_database().a.watch()\n"
+        "print(flush=True); input()"
+    )
+    with Popen([sys.executable, "-c", program], stdin=PIPE, stdout=PIPE) as child, db.absent.watch():
+        child.stdout.readline()
+        shared.checkpoint()
+        db.unwatched.insert_one({})
+        shared.reset()
+        for name, cause in (("a", r"\.a in another process"), ("absent", r"had to drop .*\.absent")):
+            db[name].insert_one({})
+            with pytest.raises(RuleViolation, match=cause):
+                shared.reset()
+        child.communicate(b"\n")
+
+
+def test_the_consumers_that_a_test_left_end_and_those_from_before_it_stay(lease):
+    db = lease.client.get_database()
+    db.create_collection("log", capped=True, size=4096).insert_one({})
+    lease.checkpoint()
+    with db.words.watch() as earlier, ThreadPoolExecutor() as pool:
+        lease.begin(TestInfo("a test", "1"))
+        idle, tailing = db.words.watch(), db.log.find(cursor_type=CursorType.TAILABLE)
+        next(tailing)
+        reading = pool.submit(list, db.words.watch())
+        assert lease.activity() == "written"
+        lease.reset()
+        assert wait([reading], timeout=60).done
+        assert (list(idle), list(tailing), tailing.alive) == ([], [], False)
+        db.words.insert_one({"_id": "later"})
+        assert next(earlier)["documentKey"] == {"_id": "later"}
+    lease.drop_checkpoint()
+
+
+def test_a_change_stream_that_another_process_opens_again_fails_the_test(shared):
+    program = (
+        f"import sys, pymongo; stream = pymongo.MongoClient({shared.url!r}).get_database().a.watch("
+        "max_await_time_ms=1)\nfor _ in sys.stdin: print(stream.try_next(), flush=True)"
+    )
+    shared.checkpoint()
+    with Popen([sys.executable, "-c", program], stdin=PIPE, stdout=PIPE, text=True) as child:
+
+        def poll():
+            print(file=child.stdin, flush=True)
+            return child.stdout.readline()
+
+        poll()
+        shared.reset()
+        poll()
+        with pytest.raises(RuleViolation, match=r"(?s)ERR_MONGODB_NOT_UNDONE.*change stream on .*\.a,"):
+            shared.reset()
+
+
+def test_any_request_is_activity_and_the_profiler_starts_empty(lease):
+    db = lease.client.get_database()
+    for request in (db.list_collection_names, lambda: db.command("ping"), lambda: lease.count("a")):
+        request()
+        assert [lease.activity(), lease.activity()] == ["read", "none"]
+    db.command("profile", 2)
+    assert lease.activity() == "written"
+    lease.checkpoint()
+    db.words.insert_one({})
+    lease.reset()
+    assert db.command("profile", -1)["was"] == 2
+    assert db.system.profile.count_documents({"ns": f"{db.name}.words"}) == 0
+    lease.drop_checkpoint()
+    lease.reset()
+    assert (db.command("profile", -1)["was"], db.list_collection_names()) == (0, [])
+
+
+def test_a_dedicated_server_comes_back_from_locks_and_the_loss_of_its_users(dedicated):
+    admin = dedicated.client.admin
+    for change in (
+        lambda: admin.command("fsync", lock=True),
+        lambda: admin.command({"setUserWriteBlockMode": 1, "global": True}),
+        lambda: admin.command("setParameter", notablescan=True),
+        lambda: admin.command("setDefaultRWConcern", defaultReadConcern={"level": "majority"}),
+        lambda: dedicated.client.local.create_collection("mine"),
+        lambda: admin.command("dropAllUsersFromDatabase"),
+    ):
+        change()
+        assert dedicated.activity() == "written"
+        dedicated.reset()
+    with MongoClient(dedicated.url) as client:
+        client.shop.words.insert_one({"word": "tea"})
+        assert client.shop.words.count_documents({"word": "tea"}) == 1
+        assert client.admin.command("getDefaultRWConcern")["defaultReadConcern"] == {"level": "local"}
+        assert client.config.user_writes_critical_sections.find_one() is None
+        assert "mine" not in client.local.list_collection_names()
+
+
 def test_a_lease_has_no_activity_after_a_reset(lease):
     db = lease.client.get_database()
     fill(db)
@@ -212,7 +317,7 @@ def test_on_a_shared_server_another_database_is_refused(shared):
 
 
 def test_a_dedicated_server_takes_the_suites_login_and_resets_every_database(dedicated):
-    login = {"username": "sh@p", "password": ODD_PASSWORD, "directConnection": True}
+    login = {"username": "sh@p", "password": dedicated.password, "directConnection": True}
     before = dedicated.client.list_database_names()
     for source in ("admin", "shop"):
         with MongoClient(dedicated.host, dedicated.port, authSource=source, **login) as client:
@@ -256,3 +361,16 @@ def test_the_oracles_and_the_evidence(shared):
     heading, document = shared.evidence()["collections"].splitlines()
     assert heading == f"{shared.database}.orders: 1 document(s); indexes: _id_"
     assert '"state": "déclinée"' in document
+
+
+def test_the_server_runs_javascript_and_a_reset_removes_its_output(lease):
+    db = lease.client.get_database()
+    db.notes.insert_many([{"word": "fig"}, {"word": "fig"}, {"word": "yam"}])
+    scripts = {
+        "map": "function () { emit(this.word, 1) }",
+        "reduce": "function (word, ones) { return Array.sum(ones) }",
+    }
+    db.command("mapReduce", "notes", out="counts", **scripts)
+    assert list(db.counts.find({"$where": "this.value > 1"})) == [{"_id": "fig", "value": 2}]
+    lease.reset()
+    assert db.list_collection_names() == []

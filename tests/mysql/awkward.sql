@@ -4,6 +4,8 @@ create table accounts (
     doubled int as (id2 * 2) stored,
     id2 int default 1,
     hidden int invisible default 5,
+    halved int as (id2 / 2),
+    rounded int default (halved + 1),
     changed timestamp(6) default '2020-01-01 00:00:00.5' on update current_timestamp(6),
     check (id2 > 0)
 ) auto_increment = 10 comment 'a;b';

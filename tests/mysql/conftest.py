@@ -1,14 +1,16 @@
 import secrets
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from seamkit.config.project import Project
 from seamkit.providers.workspace import Workspace
 from seamkit.runtime.catalog import load_services
-from seamkit.services.mysql.address import Address, Admin
+from seamkit.services.mysql.admin import Address, Admin
 from seamkit.spi import LeaseRequest, Owner
+from support.dedicated import dedicated, dedicated_lease  # noqa: F401
 
 
 @pytest.fixture(scope="session")
@@ -22,6 +24,14 @@ def bridged(server):
 
 
 @pytest.fixture(scope="session")
+def whole_server(tmp_path_factory):
+    """A dedicated server, with awkward.sql as its migration."""
+    table = {"type": "mysql", "migrations": str(Path(__file__).with_name("awkward.sql"))}
+    with dedicated_lease(tmp_path_factory.mktemp("whole"), "db", table, template_cache=False) as lease:
+        yield lease
+
+
+@pytest.fixture(scope="session")
 def admin(server):
     with closing(Admin(Address.of(server))) as connection:
         yield connection
@@ -29,16 +39,23 @@ def admin(server):
 
 @pytest.fixture(scope="session")
 def as_account(bridged, admin):
-    """`as_account("all on x.*")` is the bridged server, as a new account with that grant sees it."""
+    """`as_account("all on x.*")` is the bridged server, as a new account with those grants sees it."""
 
-    def make(grant):
+    made = []
+
+    def make(*grants):
         name = f"user_{secrets.token_hex(4)}"
         admin.rows(f"create user {name} identified by 'open sesame'")
-        admin.rows(f"grant {grant} to {name}")
+        made.append(name)
+        for grant in grants:
+            rights, _, option = grant.partition(" with ")
+            admin.rows(f"grant {rights} to {name} {'with ' + option if option else ''}")
         url = f"mysql+pymysql://{name}:open%20sesame@{bridged.url.partition('@')[2]}"
         return replace(bridged, variables={"URL": url})
 
-    return make
+    yield make
+    for name in made:
+        admin.rows(f"drop user {name}")
 
 
 @pytest.fixture
@@ -65,6 +82,6 @@ def leases(tmp_path, bridged, service):
 
     lease.notices = notices
     yield lease
-    for each in made:
-        each.close()
+    for db in made:
+        db.close()
     workspace.close()

@@ -42,7 +42,6 @@ def test_an_alias_becomes_the_lease(project, server):
         DJANGO_SETTINGS_MODULE = "settings"
         pythonpath = ["."]
         [tool.seamkit]
-        edition = 2
         services.mysql.django = "default"
     """)
     for name, text in FILES.items():

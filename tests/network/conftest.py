@@ -1,8 +1,13 @@
 import socket
 import socketserver
 import threading
+from contextlib import ExitStack, closing
 
 import pytest
+
+from seamkit.network.entrance import Entrance
+from seamkit.spi import LeaseRequest, Owner
+from support.leases import service
 
 
 class Shouting(socketserver.BaseRequestHandler):
@@ -31,3 +36,19 @@ def shouter():
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as held:
         return held.getsockname()[1]
+
+
+@pytest.fixture
+def faulty(servers, tmp_path):
+    """A lease with faults, whose `named` lists the requests that came through."""
+    with ExitStack() as stack:
+
+        def make(kind, **config):
+            entrance = stack.enter_context(closing(Entrance(kind, faults=True)))
+            request = LeaseRequest(servers(kind), Owner.current(), entrance=entrance)
+            lease = stack.enter_context(closing(service(tmp_path, kind, **config).lease(request)))
+            lease.named = []
+            stack.enter_context(lease.network.judged_by(lease.named.append))
+            return lease
+
+        yield make

@@ -2,7 +2,7 @@
 
 import json
 import socket
-from contextlib import ExitStack, closing
+from contextlib import closing
 
 import boto3
 import httpx
@@ -15,31 +15,14 @@ from botocore.exceptions import ConnectionClosedError
 from confluent_kafka import Producer
 
 from seamkit.config.project import Project
-from seamkit.network.dialect import Frames
+from seamkit.network.dialect import Frames, declining_tls
 from seamkit.network.entrance import Entrance
-from seamkit.network.http_dialect import HttpDialect
+from seamkit.network.http import HttpDialect
 from seamkit.runtime.run import Run
+from seamkit.services.mysql.dialect import MySQLDialect
+from seamkit.services.postgres.dialect import PostgresDialect
 from seamkit.services.redis.dialect import RedisDialect
-from seamkit.services.surrealdb import cbor
-from seamkit.services.surrealdb.dialect import SurrealDialect
-from seamkit.spi import LeaseRequest, Owner
-from support.leases import service
-
-
-@pytest.fixture
-def faulty(servers, tmp_path):
-    """A lease with faults, whose `named` lists the requests that came through."""
-    with ExitStack() as stack:
-
-        def make(kind, **config):
-            entrance = stack.enter_context(closing(Entrance(kind, faults=True)))
-            request = LeaseRequest(servers(kind), Owner.current(), entrance=entrance)
-            lease = stack.enter_context(closing(service(tmp_path, kind, **config).lease(request)))
-            lease.named = []
-            stack.enter_context(lease.network.judged_by(lease.named.append))
-            return lease
-
-        yield make
+from seamkit.services.surrealdb.dialect import SurrealDialect, encode_cbor
 
 
 def test_psycopg(faulty):
@@ -88,6 +71,7 @@ def test_redis(faulty):
     assert cache.named == ["INCRBY visits 1", "SET large " + "?" * 60, "MULTI; GET a; GET b; EXEC"]
 
 
+@pytest.mark.slow
 def test_http(faulty):
     partner = faulty("wiremock")
     partner.stub("POST", "/pay")
@@ -107,11 +91,46 @@ def test_bytes_of_another_protocol_still_pass(shouter):
         assert shouter.heard == [b"\x16\x03\x01"]
 
 
+def test_only_during_a_racing_test_does_the_relay_decline_the_tls_of_postgres(shouter):
+    asks_for_tls = bytes.fromhex("0000000804d2162f")
+    with closing(Entrance("db", faults=True)) as entrance:
+        address = entrance.open(f"127.0.0.1:{shouter.server_address[1]}", dialect=PostgresDialect).split(":")
+
+        def answer():
+            with socket.create_connection(tuple(address), 30) as client:
+                client.sendall(asks_for_tls)
+                return client.recv(100)
+
+        declining_tls.set()
+        try:
+            assert (answer(), shouter.heard) == (b"N", [])
+        finally:
+            declining_tls.clear()
+        assert (answer(), shouter.heard) == (asks_for_tls, [asks_for_tls])
+
+
 def masked(payload, opcode):
     size = bytes([128 + len(payload)]) if len(payload) < 126 else b"\xfe" + len(payload).to_bytes(2)
     return bytes([128 + opcode]) + size + b"\1\2\3\4" + bytes(b ^ (i % 4 + 1) for i, b in enumerate(payload))
 
 
+def mysql_query(text):
+    return (len(text) + 1).to_bytes(3, "little") + b"\0\3" + text.encode()
+
+
+MYSQL_CHATTER = [
+    "SET NAMES utf8mb4",
+    "SET AUTOCOMMIT = 1",
+    "SET AUTOCOMMIT = 0",
+    "SELECT 1",
+    "SELECT VERSION(), @@sql_mode, CONVERT_TZ('2001-01-01', 'UTC', 'UTC') IS NOT NULL",
+]
+MYSQL_REQUESTS = [
+    "show tables; insert into t values (1)",
+    "select @@sql_mode, pay()",
+    "set @@global.read_only = 1",
+    "set autocommit = 1",
+]
 LONG_QUERY = "select * from person where " + " or ".join(["a = 1"] * 15)
 STREAMS = {
     "http": (
@@ -124,13 +143,23 @@ STREAMS = {
         [b"*2\r\n$4\r\nauth\r\n$1\r\nx\r\n*2\r\n$3\r\nGET\r\n$4\r\na\r\nb\r\n"],
         ["GET a b"],
     ),
+    "redis chatter": (
+        RedisDialect,
+        [b"*1\r\n$4\r\nPING\r\n*2\r\n$6\r\nCLIENT\r\n$2\r\nID\r\n*2\r\n$6\r\nCLIENT\r\n$7\r\nUNPAUSE\r\n"],
+        ["CLIENT UNPAUSE"],
+    ),
+    "mysql": (
+        MySQLDialect,
+        [mysql_query(text) for text in (*MYSQL_CHATTER, *MYSQL_REQUESTS)],
+        MYSQL_REQUESTS,
+    ),
     "surrealdb": (
         SurrealDialect,
         [
             b"GET /rpc HTTP/1.1\r\nHost: x\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n",
             masked(json.dumps({"method": "signin", "params": [{"pass": "secret"}]}).encode(), 1),
-            masked(b"", 9) + masked(cbor.encode({"method": "query", "params": [LONG_QUERY]}), 2),
-            masked(cbor.encode({"method": "create", "params": ["person"]}), 2),
+            masked(b"", 9) + masked(encode_cbor({"method": "query", "params": [LONG_QUERY]}), 2),
+            masked(encode_cbor({"method": "create", "params": ["person"]}), 2),
         ],
         [LONG_QUERY, "create person"],
     ),
@@ -151,18 +180,19 @@ def test_only_the_start_of_a_long_message_is_kept():
     assert [len(each) for each in frames.feed(stream[:50_000]) + frames.feed(stream[50_000:])] == [4096, 5]
 
 
+@pytest.mark.slow
 def test_kafka(tmp_path):
     table = {"type": "kafka", "server": "dedicated", "faults": True, "topics": ["orders"]}
     with Run(Project.from_table(tmp_path, {"provider": "native", "services": {"bus": table}})) as run:
         bus, named, errors = run.lease("bus"), [], []
         producer = Producer({"bootstrap.servers": bus.bootstrap_servers, "retries": 0, "log_level": 0})
-        with bus.network.judged_by(named.append), bus.network.lose_reply():
+        with bus.recording() as seen, bus.network.judged_by(named.append), bus.network.lose_reply():
             producer.produce(bus.topics["orders"], b"one", on_delivery=lambda error, _: errors.append(error))
             producer.flush(60)
         del producer
         assert [error is None for error in errors] == [False]
         assert [record.value for record in bus.records("orders")] == [b"one"]
-    assert named == [f"Produce to {bus.topics['orders']}"]
+    assert named == seen == [f"Produce to {bus.topics['orders']}"]
 
 
 def test_s3(faulty):

@@ -7,8 +7,7 @@ import pytest
 
 from seamkit.core.errors import ConfigError
 from seamkit.network import sockets
-from seamkit.network.entrance import Entrance
-from seamkit.network.local_port import check_local_port
+from seamkit.network.entrance import Entrance, check_local_port
 
 
 def ask(address, text=b"hello"):
@@ -55,12 +54,6 @@ def test_a_taken_port_is_an_error_that_names_the_holder(shouter, host):
             Entrance("db", port).open(shouter.url)
         with pytest.raises(ConfigError, match="is using it"):
             check_local_port("db", port)
-
-
-def test_workers_cannot_share_the_machines_port(free_port):
-    check_local_port("db", free_port)
-    with pytest.raises(ConfigError, match="2 workers cannot share"):
-        check_local_port("db", free_port, workers=2)
 
 
 def test_somebodys_socket_file_is_never_replaced(shouter, free_port, tmp_path):

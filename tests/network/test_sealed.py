@@ -28,6 +28,7 @@ TESTS = """
 """
 
 
+@pytest.mark.slow
 def test_faults_at_a_local_port_and_its_socket_file(project):
     project.configure("""
         [tool.seamkit]

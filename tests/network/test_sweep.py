@@ -20,7 +20,6 @@ CONFIG = """
 
     [tool.seamkit.services.partner]
     type = "wiremock"
-    on_unmatched = "fail"
     faults = true
 
     [tool.seamkit.services.plain]
@@ -103,6 +102,51 @@ TESTS = """
             with fault, suppress(OSError):
                 urlopen(f"{partner.url}/unknown")
 
+    def test_reordered(cache, fault_sweep):
+        for fault in fault_sweep(cache):
+            with fault, suppress(redis.ConnectionError), redis.Redis.from_url(cache.url) as client:
+                for key in ("ba" if fault.number else "ab"):
+                    client.get(key)
+
+    @pytest.mark.asyncio
+    async def test_pinged_pool(ledger, fault_sweep):
+        from sqlalchemy import text
+        from sqlalchemy.ext.asyncio import create_async_engine
+
+        engine = create_async_engine(ledger.url.replace("://", "+asyncpg://"), pool_pre_ping=True)
+        async for fault in fault_sweep(ledger):
+            with fault, suppress(Exception):
+                for statement in ("select * from account", "insert into account values (1, 1)"):
+                    async with engine.begin() as db:
+                        await db.execute(text(statement))
+        await engine.dispose()
+        assert fault.number == 12
+
+    def test_a_write_behind_chatter(ledger, fault_sweep):
+        for fault in fault_sweep(ledger):
+            with fault, suppress(psycopg.Error), psycopg.connect(ledger.url, autocommit=True) as db:
+                db.execute("show timezone; deallocate all")
+                db.execute("show timezone; insert into account values (1, 1)")
+                db.execute(f"set application_name = '{'x' * 5000}'; delete from account")
+        assert fault.number == 4
+
+    def test_left_early(cache, fault_sweep):
+        for fault in fault_sweep(cache):
+            with fault, redis.Redis.from_url(cache.url) as client:
+                client.get("key")
+            break
+
+    def test_skipped_midway(cache, fault_sweep):
+        for fault in fault_sweep(cache):
+            pytest.skip("no more")
+
+    def test_never_looped_over(cache, fault_sweep):
+        fault_sweep(cache)
+
+    def test_cannot_be_put_back(cache, fault_sweep, monkeypatch):
+        monkeypatch.setattr(cache, "checkpoint", lambda: False)
+        list(fault_sweep(cache))
+
     def test_differing(cache, fault_sweep):
         for fault in fault_sweep(cache):
             with fault, suppress(redis.ConnectionError), redis.Redis.from_url(cache.url) as client:
@@ -176,7 +220,9 @@ def test_sound_code_passes_every_round(output):
         "several_services_with_fresh_ids",
         "async",
         "options_last_through_the_rounds",
-        "differing",
+        "reordered",
+        "pinged_pool",
+        "a_write_behind_chatter",
         "up_again",
     ]
     assert " ERROR" not in output.partition("= FAILURES =")[0]
@@ -195,15 +241,16 @@ def test_a_failure_names_its_round_and_can_be_replayed_alone(run, output):
     assert re.findall(r"(?m)^running round (\d)", replay.stdout.str()) == ["0", "2"]
 
 
+@pytest.mark.slow
 def test_a_round_that_does_not_exist_is_an_error(run):
-    result = run("test_it.py::test_differing", "--seamkit-round=9")
+    result = run("test_it.py::test_reordered", "--seamkit-round=9")
     assert result.ret == 1
     assert "--seamkit-round=9 names no round: this test has rounds 1 to 4" in result.stdout.str()
 
 
 def test_exchanges_that_differ_are_reported_and_fresh_ids_are_not(output):
     assert output.count("fault_sweep: the exchanges differ from run to run") == 1
-    assert "round 1 never made exchange 1, cache: GET once" in output
+    assert "exchange 1 was first `cache: GET a`, and in round 1 `cache: GET b`" in output
 
 
 @pytest.mark.parametrize(
@@ -214,6 +261,11 @@ def test_exchanges_that_differ_are_reported_and_fresh_ids_are_not(output):
             ["ERR_REQUEST_UNMATCHED", "round 1, which lost the request `GET /pay`"],
         ),
         ("too_long", ["ERR_SWEEP_TOO_LONG", "3 exchanges, which make 6 rounds, and the limit is 4"]),
+        ("left_early", ["ERR_SWEEP_INCOMPLETE: a sweep was left before its last round"]),
+        ("skipped_midway", ["ERR_SWEEP_INCOMPLETE: a sweep was left before its last round"]),
+        ("never_looped_over", ["ERR_SWEEP_INCOMPLETE: a sweep was never looped over"]),
+        ("differing", ["ERR_SWEEP_INCOMPLETE", "round 1 never made exchange 1, cache: GET once"]),
+        ("cannot_be_put_back", ["ERR_SWEEP_CANNOT_RESTORE: cache cannot be put back"]),
         ("nothing", ["ERR_SWEEP_SAW_NOTHING: the block had no exchange with cache"]),
         ("dead_connection", ["ERR_SWEEP_SAW_NOTHING", "round 2 had none with ledger"]),
         ("no_key", ["`faults = true` to [tool.seamkit.services.plain]"]),

@@ -1,6 +1,9 @@
+import random
+
 import pytest
 
 from seamkit import SeamkitError
+from seamkit.network.http import HttpClient
 
 KINDS = "_template _index_template _component_template _snapshot _data_stream _cluster/settings"
 
@@ -14,6 +17,12 @@ def everything(send):
     found["pipelines"] = send(f"GET {state}.ingest.pipeline.*,metadata.search_pipeline.pipeline.*")
     found["scripts"] = send(f"GET {state}.stored_scripts.*")
     found["states"] = send(f"GET {state}.indices.*.state")
+    found["snapshots"] = sorted(
+        (name, snapshot["snapshot"])
+        for name in found["_snapshot"]
+        for snapshot in send(f"GET /_snapshot/{name}/_all")["snapshots"]
+    )
+    found["points in time"] = len(send("GET /_search/point_in_time/_all").get("pits", ()))
     send("POST /_refresh")
     hits = send("GET /_search?version=true&seq_no_primary_term=true&size=100")["hits"]["hits"]
     found["documents"] = {(hit["_index"], hit["_id"]): (hit["_version"], hit.get("_source")) for hit in hits}
@@ -52,10 +61,124 @@ def test_a_reset_undoes_everything(lease, send):
     define(send, "orders", "one")
     send("PUT /.hidden", {"settings": {"index.hidden": True}})
     send("PUT /b%C3%BCcher%25%2B")
+    send("PUT /_snapshot/orders/first?wait_for_completion=true", {"indices": "orders"})
+    send("POST /.hidden/_search/point_in_time?keep_alive=10m")
     send("POST /orders/_close")
     assert [kind for kind, now in everything(send).items() if now == before[kind]] == []
     lease.reset()
     assert everything(send) == before
+    send("PUT /_snapshot/again", {"type": "fs", "settings": {"location": "one"}})
+    assert send("GET /_snapshot/again/_all")["snapshots"] == []
+
+
+def test_a_test_that_deletes_a_wide_fixtures_snapshot_is_named(lease, send):
+    send("PUT /_snapshot/backups", {"type": "fs", "settings": {"location": "backups"}})
+    send("PUT /_snapshot/backups/monday?wait_for_completion=true")
+    lease.checkpoint()
+    send("DELETE /_snapshot/backups/monday")
+    with pytest.raises(SeamkitError, match=r"SNAPSHOT_LOST.*backups/monday"):
+        lease.reset()
+
+
+def test_the_snapshots_of_an_unregistered_repository_are_deleted_or_named(lease, send):
+    def take(repository, name):
+        send(f"PUT /_snapshot/{repository}", {"type": "fs", "settings": {"location": repository}})
+        send(f"PUT /_snapshot/{repository}/{name}?wait_for_completion=true")
+        return [found["snapshot"] for found in send(f"GET /_snapshot/{repository}/_all")["snapshots"]]
+
+    take("wide", "of-a-fixture")
+    lease.checkpoint()
+    for name in ("one", "two"):
+        assert take("wide", name) == ["of-a-fixture", name]
+        send("DELETE /_snapshot/wide")
+        lease.reset()
+    send("DELETE /_snapshot/wide")
+    lease.drop_checkpoint()
+    lease.reset()
+    assert take("wide", "tidy") == ["tidy"]
+    send("DELETE /_snapshot/wide/tidy")
+    send("DELETE /_snapshot/wide")
+    lease.reset()
+    take("lost", "careless")
+    send("DELETE /_snapshot/lost")
+    with pytest.raises(SeamkitError, match=r"(?s)NOT_UNDONE.*unregistered"):
+        lease.reset()
+
+
+def test_a_change_to_a_system_index_is_named_unless_it_was_undone(lease, send):
+    def store(number):
+        """This server has no plugin, but takes any name that begins with `.tasks` for a system index."""
+        send(f"PUT /policies/_doc/{number}?refresh", {"days": 1})
+        send("POST /_reindex", {"source": {"index": "policies"}, "dest": {"index": ".tasks-of-a-plugin"}})
+
+    store(1)
+    send("DELETE /.tasks-of-a-plugin/_doc/1")
+    send("PUT /top_queries-2030.01.01-1/_doc/1", {"latency": 1})
+    lease.reset()
+    store(2)
+    with pytest.raises(SeamkitError, match=r"(?s)NOT_UNDONE.*\.tasks-of-a-plugin/2"):
+        lease.reset()
+    lease.reset()
+    send("DELETE /.tasks-of-a-plugin")
+    with pytest.raises(SeamkitError, match="NOT_UNDONE"):
+        lease.reset()
+
+
+def random_write(rng):
+    index, other, word = rng.choice("abc"), rng.choice("abc"), rng.choice(["red", "green"])
+    number = rng.randrange(3)
+    mappings = {"properties": {word: {"type": "keyword"}}}
+    return rng.choice(
+        [
+            (f"PUT /{index}/_doc/{number}", {"word": word}),
+            (f"PUT /{index}/_doc/{number}?refresh", {word: number}),
+            (f"POST /{index}/_update/{number}", {"doc": {"word": word}, "doc_as_upsert": True}),
+            (f"DELETE /{index}/_doc/{number}", None),
+            (f"POST /{index}/_delete_by_query", {"query": {"match": {"word": word}}}),
+            ("POST /_reindex", {"source": {"index": index}, "dest": {"index": other}}),
+            (f"DELETE /{index}", None),
+            (f"POST /{index}/{rng.choice(['_close', '_open'])}", None),
+            (f"PUT /{index}/_mapping", mappings),
+            (f"PUT /{index}/_settings", {"max_result_window": 200 + number}),
+            (f"PUT /{index}/_block/{rng.choice(['write', 'read_only'])}", None),
+            (f"{rng.choice(['PUT', 'DELETE'])} /{index}/_alias/{word}", None),
+            (f"PUT /_component_template/{index}", {"template": {"mappings": mappings}}),
+            (f"PUT /_index_template/{index}", {"index_patterns": [f"{index}*"], "composed_of": [other]}),
+            ("PUT /_index_template/log", {"index_patterns": ["log"], "data_stream": {}, "priority": number}),
+            ("POST /log/_doc", {"@timestamp": number}),
+            ("POST /log/_rollover", None),
+            (f"PUT /_ingest/pipeline/{index}", {"description": word, "processors": []}),
+            (
+                f"DELETE /{rng.choice(['_index_template', '_ingest/pipeline'])}/{index}",
+                None,
+            ),
+            (
+                "PUT /_cluster/settings",
+                {rng.choice(["persistent", "transient"]): {"search.max_buckets": number}},
+            ),
+        ]
+    )
+
+
+@pytest.mark.parametrize("programs", [2, pytest.param(40, marks=pytest.mark.soak)])
+@pytest.mark.slow
+def test_a_reset_undoes_any_program_of_writes(lease, send, programs):
+    def run(rng):
+        with HttpClient(lease.url) as client:
+            for line, body in [random_write(rng) for _ in range(12)]:
+                client.request(*line.split(), json=body)  # Many are refused, which is fine.
+
+    for seed in range(programs):
+        rng, dumps = random.Random(seed), [everything(send)]
+        for _ in range(2):
+            run(rng)
+            lease.checkpoint()
+            dumps.append(everything(send))
+        while dumps:
+            run(rng)
+            lease.reset()
+            assert everything(send) == dumps.pop(), f"seed {seed}"
+            lease.drop_checkpoint()
 
 
 def test_no_block_keeps_a_reset_out(lease, send):
@@ -73,6 +196,7 @@ def test_no_block_keeps_a_reset_out(lease, send):
     assert everything(send) == before
 
 
+@pytest.mark.slow
 def test_more_names_than_fit_in_a_request_line(lease, send):
     for number in range(7):
         send(f"PUT /{number}{'%C3%A9' * 120}")
@@ -91,6 +215,7 @@ def test_a_task_that_is_still_writing_is_ended(lease, send):
     assert lease.documents("*") == []
 
 
+@pytest.mark.slow
 def test_checkpoints_are_a_stack(lease, send):
     empty = everything(send)
     define(send, "orders", "one")
@@ -164,9 +289,10 @@ def test_activity_is_that_of_clients_alone(lease, send):
     send("PUT /words/_doc/1", {"word": "a"})
     assert [lease.activity(), lease.activity()] == ["written", "none"]
     lease.checkpoint()
-    lease.wait_for_document("words")
     lease.evidence()
     assert lease.activity() == "none"
+    lease.wait_for_document("words")
+    assert [lease.activity(), lease.activity()] == ["read", "none"]
     for line in ("GET /", "POST /words/_search", "GET /words/_doc/1", "GET /words/_count", "HEAD /words"):
         send(line)
         assert lease.activity() == "read", line
@@ -175,10 +301,12 @@ def test_activity_is_that_of_clients_alone(lease, send):
     assert lease.activity() == "none"
     with pytest.raises(SeamkitError):  # The server does not count this one, which must not hide the next.
         lease.documents("words", {"unknown": {}})
+    lease.activity()
     send("GET /")
     assert lease.activity() == "read"
 
 
+@pytest.mark.slow
 def test_a_restart_keeps_documents_and_checkpoints(lease, send):
     send("PUT /words/_doc/1", {"word": "kept"})
     send("PUT /_cluster/settings", {"transient": {"search.max_buckets": 7}})
@@ -188,7 +316,7 @@ def test_a_restart_keeps_documents_and_checkpoints(lease, send):
     send("PUT /words/_doc/2", {"word": "acknowledged"})
     lease.restart()
     assert lease.server.pid != pid
-    assert lease.activity() == "unknown"
+    assert [lease.activity(), lease.activity()] == ["written", "none"]
     assert len(lease.documents("words")) == 2
     lease.reset()
     assert everything(send) == before

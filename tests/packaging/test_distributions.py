@@ -10,7 +10,6 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from seamkit.config.extras import install_remedy
 from support.bridge import bridge
 from support.project import UserProject
 
@@ -31,6 +30,7 @@ WHERE = """
 def package_files(sources):
     """Where the checkout's files belong in site-packages."""
     code = {name.removeprefix("src/") for name in sources if name.startswith("src/")}
+    code.remove("seamkit/config/child_site/seamkit.pth")  # It goes to the top.
     return code | {f"seamkit/{name}" for name in sources if name.startswith("compose/")}
 
 
@@ -44,20 +44,22 @@ def test_the_wheel_holds_the_code_the_profiles_the_locks_and_the_licence(wheel, 
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
         metadata = archive.read(next(name for name in names if name.endswith("/METADATA"))).decode()
-    assert {name for name in names if ".dist-info/" not in name} == package_files(sources)
+    assert {name for name in names if ".dist-info/" not in name} == {*package_files(sources), "seamkit.pth"}
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
     assert "Requires-Dist: seamkit" not in metadata
 
 
+@pytest.mark.slow
 def test_an_install_from_git_holds_the_same_and_has_its_command(install, git_url, sources, project):
     environment = install(git_url)
     [packages] = environment.glob("lib/*/site-packages")
     files = {str(each.relative_to(packages)) for each in packages.glob("seamkit/**/*") if each.is_file()}
     assert files == package_files(sources)
     assert project.run([environment / "bin/seamkit", "init", "--service", "redis", "--compose"]).ret == 0
-    assert (project.root / "compose/redis.yaml").read_text() == (ROOT / "compose/redis.yaml").read_text()
+    assert "redis-relay:" in (project.root / "compose.seamkit.yaml").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("source", "provider"),
@@ -89,18 +91,6 @@ def test_the_example_passes_outside_the_checkout(install, servers, tmp_path, req
     assert set(result.parseoutcomes()) - {"deselected"} == {"passed"}
     result.stdout.fnmatch_lines(["seamkit: ran against archive *, bus *, clearing *, keys *, ledger *"])
     result.stdout.fnmatch_lines(["PASSED *test_seamkit_is_the_installed_one"])
-
-
-@pytest.mark.parametrize(
-    ("extras", "remedy"),
-    [
-        (["postgres"], "Install the extra postgres: pip install 'psycopg[binary]>=3.1.8'"),
-        (["redis", "s3"], "Install the extras redis, s3: pip install 'redis>=4.6' 'boto3>=1.28'"),
-        (["a-third-partys"], "Install the extra a-third-partys."),
-    ],
-)
-def test_a_missing_extra_is_installed_by_the_names_of_its_own_packages(extras, remedy):
-    assert install_remedy(*extras) == remedy
 
 
 def test_seamkit_is_a_light_guest():

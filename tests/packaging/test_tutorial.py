@@ -31,6 +31,7 @@ def console_lines(page):
     return [line for language, _, text in fences if language == "console" for line in text.splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git_url"])
 def test_the_tutorial_works_as_written(source, install, project, request):
     programs = install(request.getfixturevalue(source)) / "bin"

@@ -35,7 +35,7 @@ from seamkit.runtime.run import Run
         ('[services.a]\ntype = "process"', "services.a.command is required"),
         ('[services.a]\ntype = "process"\ncommand = ""', "command is empty"),
         ('[services.a]\ntype = "process"\ncommand = "x"\nready = { htp = "/" }', "Did you mean 'http'?"),
-        ('[services.a]\ntype = "compose"\nport = 1', "there is no file"),
+        ('[services.a]\ntype = "compose"\nport = 1\nfile = "absent.yaml"', "there is no file"),
         ('[services.redis]\nexport.A = "x"\n[services.postgres]\nexport.A = "y"', "both export A"),
     ],
 )

@@ -146,6 +146,7 @@ def test_other_spellings_and_files_are_known_too(project, servers, tmp_path, exp
         ("kafka", "127.0.0.1:{}", "confluent_kafka.Producer({'bootstrap.servers': FORMER})"),
     ],
 )
+@pytest.mark.slow
 def test_clients_that_connect_in_c_are_refused_too(project, kind, value, call):
     with socket.create_server(("127.0.0.1", 0)) as development:
         project.write(".env", f"BROKER={value.format(development.getsockname()[1])}")
@@ -163,6 +164,24 @@ def test_clients_that_connect_in_c_are_refused_too(project, kind, value, call):
         assert select.select([development], [], [], 0)[0] == []
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["*ERR_TEST_DEVELOPMENT_DATA_BLOCKED*"])
+
+
+def test_a_test_that_skips_because_its_export_led_nowhere_fails(project, servers):
+    project.write(".env", "REDIS_URL=redis://127.0.0.1:2/0")
+    project.configure('[tool.seamkit.services.redis]\nexport.REDIS_URL = "{url}"')
+    project.write(
+        "test_a.py",
+        """
+        import os, socket, urllib.parse, pytest
+        PORT = urllib.parse.urlsplit(os.environ["REDIS_URL"]).port
+        def test_a():
+            with socket.socket() as client:
+                client.connect_ex(("127.0.0.1", PORT)) and pytest.skip("cannot go on")
+        """,
+    )
+    result = project.pytest(env=bridge("redis", servers("redis")))
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["ERR_TEST_SKIPPED_AFTER_BLOCK*", '*led nowhere*start = "eager"'])
 
 
 def test_egress_allow_keeps_a_server_that_is_not_exported_in_reach(project, servers):
@@ -260,4 +279,4 @@ def test_children_that_load_dotenv_over_their_environment_still_get_the_lease(pr
     )
     project.pytest(env=env).assert_outcomes(passed=3)
     result = project.cli("run", "--service", "redis", "--", sys.executable, "show.py", "once", env=env)
-    result.stdout.fnmatch_lines([f"*:{urlsplit(servers('redis').url).port}/* OTHER kept"])
+    result.stdout.fnmatch_lines(["redis://*@127.0.0.1:????*/* OTHER kept"])

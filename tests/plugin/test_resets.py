@@ -112,35 +112,145 @@ def test_what_a_wide_fixture_writes_lasts_as_long_as_the_fixture(project, run):
             def test_starts_the_wider_one(self, late):
                 assert app.read() == "import session narrow late"
 
-        def test_the_narrow_rows_last_as_long_as_the_wider_fixture():
-            assert app.read() == "import session narrow late"
+        def test_the_narrow_rows_go_and_those_of_the_wider_fixture_stay():
+            assert app.read() == "import session late"
         """,
     )
-    result = run('edition = 2\nstart = "eager"')
+    result = run('start = "eager"')
     result.assert_outcomes(passed=11, warnings=0)
     result.stdout.no_fnmatch_line("INTEGRATION.*")
+    result.stdout.fnmatch_lines(["seamkit: the session fixture late was torn down early*"])
 
 
-def test_edition_one_discards_a_wide_fixtures_writes_and_says_so(project, run):
+def test_a_fixture_that_writes_nothing_keeps_nothing_and_runs_once(project, run):
+    pytest.importorskip("pytest_asyncio")  # The oldest pytest is tried without it.
+    project.write(
+        "conftest.py",
+        """
+        import app
+
+        def pytest_runtest_logfinish(nodeid):
+            if nodeid.endswith("test_that_leaves_a_thread"):
+                app.write("late")
+        """,
+    )
+    project.write(
+        "test_a.py",
+        """
+        import pytest, app
+
+        RUNS = []
+
+        @pytest.fixture(scope="session")
+        def reader():
+            RUNS.append(app.read())
+
+        @pytest.fixture
+        def ann():
+            app.write("ann")
+
+        @pytest.mark.asyncio(loop_scope="session")
+        async def test_the_loop_starts_after_a_write(ann, request):
+            request.getfixturevalue("reader")
+            assert app.read() == "ann"
+
+        def test_that_leaves_a_thread(reader):
+            assert app.read() == ""
+
+        def test_starts_a_session_fixture(tmp_path):
+            assert app.read() == ""
+
+        def test_much_later(reader):
+            assert (app.read(), RUNS) == ("", ["ann"])
+        """,
+    )
+    result = run("", "-p", "asyncio", "-o", "asyncio_default_fixture_loop_scope=session")
+    result.assert_outcomes(passed=4)
+    result.stdout.no_fnmatch_line("*torn down early*")
+
+
+def test_writes_that_cannot_be_told_apart_within_a_test_fail_it(project, run):
     project.write(
         "test_a.py",
         """
         import pytest, app
 
         @pytest.fixture(scope="module")
-        def user(postgres, redis):
+        def user():
             app.write("user")
 
-        @pytest.mark.parametrize("seen", ["user", ""])
-        def test_rows(user, seen):
-            assert app.read() == seen
+        def test_a_reset_would_lose_the_fixtures_row(request, clean_slate):
+            app.write("test")
+            request.getfixturevalue("user")
+            with clean_slate():
+                pass
+
+        def test_the_next_one_has_it(user):
+            assert app.read() == "user"
+
+        @pytest.fixture(scope="module")
+        def colour(request):
+            app.write(getattr(request, "param", "plain"))
+
+        @pytest.mark.parametrize("colour", ["red"], indirect=True)
+        def test_red(colour):
+            assert app.read() == "user red"
+
+        def test_red_ends_in_the_middle(request):
+            request.getfixturevalue("colour")
+
+        def test_afterwards(colour):
+            assert app.read() == "user plain"
         """,
     )
-    result = run("", "-W", "error")
-    result.assert_outcomes(passed=2)
+    result = run("")
+    result.assert_outcomes(passed=3, failed=2)
     result.stdout.fnmatch_lines(
-        ["INTEGRATION.FIXTURE_WRITES_DISCARDED: *module fixture user wrote to redis*"]
+        [
+            "*FIXTURE_WRITES_MIXED: a reset of * would remove what the module fixture user wrote*",
+            "*FIXTURE_WRITES_MIXED: the module fixture colour has ended*",
+        ]
     )
+
+
+def test_a_type_without_checkpoints_gets_its_fixtures_set_up_again(project):
+    project.configure("[tool.seamkit.services.cache]\ntype = 'plain:Cache'")
+    project.write(
+        "plain.py",
+        """
+        import redis
+        from seamkit import Lease
+        from seamkit.services.redis import Redis
+
+        class CacheLease(Lease):
+            def reset(self):
+                with redis.Redis.from_url(self.direct_url) as client:
+                    client.flushall()
+
+            close = reset
+
+        class Cache(Redis):
+            def lease(self, request):
+                return CacheLease(request, request.server.url)
+        """,
+    )
+    project.write(
+        "test_a.py",
+        """
+        import pytest, redis
+
+        @pytest.fixture(scope="module")
+        def client(cache):
+            with redis.Redis.from_url(cache.url) as client:
+                client.set("user", 1)
+                yield client
+
+        @pytest.mark.parametrize("attempt", [1, 2])
+        def test_the_key_is_there(client, attempt):
+            assert client.delete("user") == 1
+        """,
+    )
+    project.pytest().assert_outcomes(passed=2)
 
 
 def test_a_lease_that_is_fetched_is_clean_like_one_that_is_named(project, run):
@@ -175,7 +285,7 @@ def test_a_lease_that_is_fetched_is_clean_like_one_that_is_named(project, run):
             assert request.getfixturevalue("postgres").count("notes") == 0
         """,
     )
-    run("").assert_outcomes(passed=8)
+    run('reset = "on_request"').assert_outcomes(passed=8)
 
 
 def test_unit_tests_and_namesakes_start_nothing_even_under_every_test(project, run):
@@ -194,23 +304,9 @@ def test_unit_tests_and_namesakes_start_nothing_even_under_every_test(project, r
             assert "DB" not in os.environ and "CACHE" not in os.environ
         """,
     )
-    result = run('reset = "every_test"\nunit_paths = ["unit"]')
+    result = run('unit_paths = ["unit"]')
     result.assert_outcomes(passed=1)
     result.stdout.no_fnmatch_line("seamkit: ran against*")
-
-
-@pytest.mark.parametrize("workers", ["0", "2"])
-def test_the_summary_names_a_service_that_no_test_used(project, workers):
-    project.configure(
-        '[tool.seamkit]\nreset = "every_test"\n[tool.seamkit.services]\nredis.export.CACHE = "{url}"\n'
-        'idle = { type = "redis", server = "dedicated" }'
-    )
-    project.write(
-        "test_a.py", "import os, redis\ndef test_a(): assert redis.from_url(os.environ['CACHE']).set('a', 1)"
-    )
-    result = project.pytest("-n", workers)
-    assert result.ret == 0
-    result.stdout.fnmatch_lines(["INTEGRATION.SERVICE_UNUSED: idle was configured but never used*"])
 
 
 def test_one_service_can_start_eagerly_by_itself(project, run):
@@ -221,9 +317,10 @@ def test_one_service_can_start_eagerly_by_itself(project, run):
 
 
 @pytest.mark.parametrize(("egress", "workers"), [("auto", "0"), ("auto", "2"), ("guard", "0")])
+@pytest.mark.slow
 def test_a_suite_can_still_clean_up_in_pytest_unconfigure(project, egress, workers):
     project.configure(
-        f'[tool.seamkit]\nedition = 2\negress = "{egress}"\nstart = "eager"\nstrict_leaks = true\n'
+        f'[tool.seamkit]\negress = "{egress}"\nstart = "eager"\nstrict_leaks = true\n'
         'services.redis = { server = "dedicated", export.CACHE = "{url}" }'
     )
     project.write(

@@ -39,6 +39,7 @@ def test_a_shared_server_cannot_be_restarted(tmp_path):
         run.lease("redis").restart()
 
 
+@pytest.mark.slow
 def test_a_server_that_answers_again_is_used_again(tmp_path):
     def usable():
         try:
@@ -57,9 +58,10 @@ def test_a_server_that_answers_again_is_used_again(tmp_path):
         eventually(usable, timeout=30)
 
 
+@pytest.mark.slow
 def test_down_names_a_dedicated_server_that_was_kept(project):
     remains = Remains()
-    project.configure('[tool.seamkit]\nedition = 2\n[tool.seamkit.services.postgres]\nserver = "dedicated"')
+    project.configure('[tool.seamkit]\n[tool.seamkit.services.postgres]\nserver = "dedicated"')
     project.write("test_a.py", "def test_a(postgres): assert not postgres")
     try:
         project.pytest("--seamkit-keep", env=remains.env).stdout.fnmatch_lines(

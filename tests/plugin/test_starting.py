@@ -5,6 +5,7 @@ import pytest
 from support.remains import Remains
 
 REDIS = '[tool.seamkit.services.store]\ntype = "redis"\nexport = { REDIS_URL = "{url}" }\n'
+ON_REQUEST = '[tool.seamkit]\nreset = "on_request"\n'
 # With no programs on PATH, any attempt to start a server is an error.
 NO_SERVERS = {"SEAMKIT_BINARIES": "path", "PATH": "/nonexistent", "CI": "true"}
 
@@ -28,32 +29,33 @@ def test_an_unconfigured_project_loads_next_to_nothing(project):
     "args", [["-m", "not integration"], ["--collect-only"], ["--setup-plan"]], ids=" ".join
 )
 def test_unit_tests_and_listings_start_nothing(project, args):
-    project.configure(REDIS)
+    project.configure(ON_REQUEST + REDIS)
     project.write(
         "conftest.py",
         """
-        import sys
+        import glob, os, sys
+        def pytest_sessionfinish():
+            print("\\nlogs:", glob.glob(os.environ["SEAMKIT_STATE_DIR"] + "/*/*.log"))
         def pytest_unconfigure():
             print("loaded:", sorted({"redis", "python_on_whales"} & set(sys.modules)))
         """,
     )
     project.write("test_a.py", "def test_unit(): pass\ndef test_real(store): pass")
     remains = Remains()
-    remains.state.rmdir()
     result = project.pytest(*args, env=remains.env)
     assert result.ret == 0
-    assert "loaded: []" in result.outlines
-    assert not remains.state.exists()
+    assert {"loaded: []", "logs: []"} <= set(result.outlines)
 
 
 def test_a_skipped_test_starts_nothing(project):
-    project.configure(REDIS)
+    project.configure(ON_REQUEST + REDIS)
     project.write("test_a.py", "import pytest\n@pytest.mark.skip\ndef test_real(store): pass")
     result = project.pytest(env=NO_SERVERS | {"CI": None})
     result.assert_outcomes(skipped=1)
     result.stdout.no_fnmatch_line("*START_FAILED*")
 
 
+@pytest.mark.slow
 def test_an_eager_start_sets_the_exports_before_conftest_on_each_worker(project):
     project.configure(f'[tool.seamkit]\nstart = "eager"\n{REDIS}')
     project.write("conftest.py", "import os\nAT_IMPORT = os.environ['REDIS_URL']")
@@ -140,8 +142,11 @@ def test_leases_serve_fixtures_of_any_scope_and_late_requests(project):
 
 
 @pytest.mark.parametrize("fixtures", ["request, store, db", "request"], ids=["declared", "asked for late"])
+@pytest.mark.slow
 def test_no_thread_that_starts_a_server_imports_a_driver(project, fixtures):
-    project.configure(REDIS + 'depends_on = ["db"]\n[tool.seamkit.services.db]\ntype = "postgres"')
+    project.configure(
+        ON_REQUEST + REDIS + 'depends_on = ["db"]\n[tool.seamkit.services.db]\ntype = "postgres"'
+    )
     project.write(
         "test_a.py",
         f"""
@@ -163,7 +168,7 @@ def test_no_thread_that_starts_a_server_imports_a_driver(project, fixtures):
 
 
 def test_a_driver_that_cannot_be_imported_fails_only_its_service(project):
-    project.configure(REDIS + '[tool.seamkit.services.db]\ntype = "postgres"')
+    project.configure(ON_REQUEST + REDIS + '[tool.seamkit.services.db]\ntype = "postgres"')
     project.write("conftest.py", "")
     project.write("psycopg/__init__.py", "raise ImportError('libpq is missing')")
     project.write("test_a.py", "def test_db(db): pass\ndef test_store(store): assert store.client.ping()")

@@ -18,7 +18,9 @@ class Cache(Redis):
 @pytest.fixture
 def half_broken(project, servers):
     """`good` is bridged. `bad` must be started from PATH, where it is not."""
-    project.configure('[tool.seamkit.services]\ngood.type = "redis"\nbad.type = "redis"')
+    project.configure(
+        '[tool.seamkit]\nreset = "on_request"\nservices = { good.type = "redis", bad.type = "redis" }'
+    )
     project.write(
         "test_a.py",
         """
@@ -34,9 +36,10 @@ def half_broken(project, servers):
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
-def test_on_a_laptop_its_tests_skip_loudly(project, half_broken, workers):
+@pytest.mark.slow
+def test_where_the_user_chose_it_its_tests_skip_loudly(project, half_broken, workers):
     project.write("test_b.py", "import seamkit\nseamkit.skip_if_unavailable('bad')\ndef test_b(): pass")
-    result = project.pytest("-n", workers, env=half_broken)
+    result = project.pytest("-n", workers, env=half_broken | {"SEAMKIT_ON_UNAVAILABLE": "skip"})
     result.assert_outcomes(passed=1, skipped=3)
     result.stdout.fnmatch_lines(
         [
@@ -50,8 +53,9 @@ def test_on_a_laptop_its_tests_skip_loudly(project, half_broken, workers):
 @pytest.mark.parametrize("workers", ["0", "2"])
 @pytest.mark.parametrize(
     ("selected", "setting", "fails"),
-    [("bad", "auto", True), ("asks", "auto", True), ("bad or good", "auto", False), ("bad", "skip", False)],
+    [("asks", "auto", True), ("asks or good", "auto", False), ("bad", "skip", False)],
 )
+@pytest.mark.slow
 def test_a_run_of_nothing_but_such_skips_fails(project, half_broken, workers, selected, setting, fails):
     env = half_broken | {"SEAMKIT_ON_UNAVAILABLE": setting}
     result = project.pytest("-n", workers, "-k", selected, env=env)
@@ -61,12 +65,35 @@ def test_a_run_of_nothing_but_such_skips_fails(project, half_broken, workers, se
 
 
 def test_a_skip_names_its_test_and_a_missing_engine_is_told_once(project, tmp_path):
-    project.configure('[tool.seamkit]\nprovider = "compose"\nservices.redis = {}')
+    project.configure('[tool.seamkit]\non_unavailable = "skip"\nprovider = "compose"\nservices.redis = {}')
     project.write("test_a.py", "def test_a(redis): pass")
     env = {"DOCKER_HOST": f"unix://{tmp_path}/absent.sock", "SEAMKIT_PROVIDER": "compose"}
     result = project.pytest("-rs", env=env)
     result.stdout.fnmatch_lines(["SKIPPED [[]1[]] test_a.py:1: INTEGRATION.REDIS.START_FAILED*"])
     result.stdout.no_fnmatch_line("*REAP_FAILED*")
+
+
+def test_by_default_only_a_test_that_asks_for_it_skips(project, half_broken):
+    project.write(
+        "test_b.py",
+        """
+        import pytest, seamkit
+
+        def needs_it():
+            seamkit.skip_if_unavailable("bad")
+
+        @pytest.fixture
+        def guarded():
+            needs_it()
+
+        def test_names_nothing(): pass
+        def test_through_a_fixture(guarded, bad): pass
+        """,
+    )
+    result = project.pytest("-v", env=half_broken | {"SEAMKIT_RESET": "every_test"})
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+    outcomes = ["good ERROR", "bad ERROR", "asks SKIPPED", "names_nothing ERROR", "through_a_fixture SKIPPED"]
+    result.stdout.fnmatch_lines([f"*::test_{outcome}*" for outcome in outcomes])
 
 
 @pytest.mark.parametrize("env", [{"CI": "true"}, {"SEAMKIT_ON_UNAVAILABLE": "fail"}])
@@ -89,7 +116,7 @@ def test_a_dead_bridge_always_fails_and_hides_its_password(project, half_broken,
 
 
 def test_a_server_that_dies_gives_one_explanation_and_no_timeouts(project):
-    project.configure("[tool.seamkit.services.redis]")
+    project.configure('[tool.seamkit]\nreset = "on_request"\nservices.redis = {}')
     project.write(
         "test_a.py",
         """
@@ -110,6 +137,7 @@ def test_a_server_that_dies_gives_one_explanation_and_no_timeouts(project):
     assert result.stdout.str().count("Ready to accept connections") == 1
 
 
+@pytest.mark.slow
 def test_a_crashed_workers_replacement_gets_a_clean_lease(project):
     project.configure("[tool.seamkit.services.redis]")
     project.write(
@@ -127,6 +155,7 @@ def test_a_crashed_workers_replacement_gets_a_clean_lease(project):
     project.pytest("-n", "1").assert_outcomes(passed=1, failed=1)
 
 
+@pytest.mark.slow
 def test_an_eager_start_gives_the_cause_to_tests_that_ask_for_no_lease(project, servers):
     project.configure(
         """
@@ -141,7 +170,7 @@ def test_an_eager_start_gives_the_cause_to_tests_that_ask_for_no_lease(project, 
     assert broken.ret == pytest.ExitCode.USAGE_ERROR
     broken.stderr.fnmatch_lines(["*INTEGRATION.POSTGRES.MIGRATION_FAILED*"])
     missing = project.pytest(env={"SEAMKIT_BINARIES": "path", "PATH": "/nonexistent"})
-    missing.assert_outcomes(passed=1)
+    missing.assert_outcomes(errors=1)
     missing.stdout.fnmatch_lines(["*exports of postgres lead nowhere. INTEGRATION.POSTGRES.START_FAILED*"])
 
 
@@ -150,7 +179,7 @@ def test_a_lease_that_a_healthy_server_refuses_gives_the_cause(project):
     project.write("mistaken.py", MISTAKEN.format(method="lease", server="argument.server"))
     project.write("test_a.py", "def test_a(cache): pass\ndef test_unit(): pass")
     result = project.pytest()
-    result.assert_outcomes(passed=1, errors=1)
+    result.assert_outcomes(errors=2)
     result.stdout.fnmatch_lines(["INTEGRATION.REDIS.LEASE_FAILED: *cache*unknown command*"])
 
 

@@ -29,8 +29,8 @@ def own_server(tmp_path_factory, version):
     """`with own_server(locale="C") as db` is a lease on a server that is started for the block."""
 
     @contextmanager
-    def start(provider="native", edition=1, **config):
-        table = {"provider": provider, "edition": edition, "template_cache": False}
+    def start(provider="native", **config):
+        table = {"provider": provider, "template_cache": False}
         table["services"] = {"postgres": version | config}
         with Run(Project.from_table(tmp_path_factory.mktemp("own"), table)) as run:
             yield run.lease("postgres")

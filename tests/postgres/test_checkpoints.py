@@ -3,13 +3,12 @@
 import random
 import re
 import runpy
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psycopg
 import pytest
 
-from seamkit import eventually
 from seamkit.core.errors import SeamkitError
 from support.postgres import Leases, dump, identity, outsider, turn, wide
 
@@ -25,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("error:ERR_POSTGRES")
 @pytest.fixture(scope="module", params=["superuser", "createdb"])
 def db(request, tmp_path_factory, server, as_role):
     seen = server if request.param == "superuser" else as_role("createdb")
-    with Leases(tmp_path_factory.mktemp("9MB"), seen, wide_fixtures="keep") as leases:
+    with Leases(tmp_path_factory.mktemp("9MB"), seen) as leases:
         yield leases.open(SCHEMA)
 
 
@@ -89,9 +88,10 @@ def test_what_a_fixture_made_comes_back_after_a_test_dropped_it(db, server, isol
     assert notes(db) == SEEDED
 
 
+@pytest.mark.slow
 def test_with_no_pg_dump_a_lost_definition_is_an_error_and_not_a_false_start(tmp_path, bridged, monkeypatch):
     monkeypatch.setenv("PATH", "")
-    with Leases(tmp_path, bridged, wide_fixtures="keep", cache_dir=str(tmp_path / "cache")) as leases:
+    with Leases(tmp_path, bridged, cache_dir=str(tmp_path / "cache")) as leases:
         db = leases.open(SCHEMA)
         db.execute("create table posts ()")
         with wide(db), pytest.raises(SeamkitError, match=r"(?s)RESET_FAILED.*no pg_dump"), turn(db):
@@ -125,6 +125,7 @@ def test_what_a_test_made_is_dropped_in_place(db, server, pooled, work):
     assert pooled.execute("select 'notes'::regclass::oid").fetchall() == table
 
 
+@pytest.mark.slow
 def test_a_pool_survives_a_test_that_drops_the_whole_schema(db, server, pooled):
     modern = pooled.info.server_version >= 150000
     # In 14 a dump spells out the usual grants of a `public` that is not initdb's own.
@@ -148,6 +149,7 @@ def test_a_pools_temporary_table_is_dropped_under_it(db, pooled):
     assert pooled.execute("table notes").fetchall() == SEEDED
 
 
+@pytest.mark.slow
 def test_an_awkward_schema_is_rebuilt_in_place(tmp_path, server):
     awkward = (
         Path(__file__)
@@ -155,7 +157,7 @@ def test_an_awkward_schema_is_rebuilt_in_place(tmp_path, server):
         .read_text("utf-8")
         .removesuffix("insert into animals values ('owl');\n")
     )
-    with Leases(tmp_path, server, wide_fixtures="keep") as leases:
+    with Leases(tmp_path, server) as leases:
         db = leases.open(awkward)
         before = dump(server, db.url)
         with outsider(db) as pooled:
@@ -194,7 +196,9 @@ def test_a_transaction_from_before_the_test_is_left_and_undone_when_it_commits(d
             with turn(db):
                 db.execute("insert into replies values (null)")
                 session.execute("insert into notes default values")
-        assert session.execute("select count(*) from notes").fetchone() == (4,)
+        # Only a superuser's connection can show seamkit what it has written.
+        is_undone = session.info.parameter_status("is_superuser") == "on"
+        assert session.execute("select count(*) from notes").fetchone() == (2 if is_undone else 4,)
         with turn(db):
             session.execute("update notes set text = 'late'")
             session.commit()
@@ -222,46 +226,6 @@ def test_a_fixtures_rows_are_not_blamed_on_a_test_under_rollback(leases):
     assert notes(db) == SEEDED
 
 
-def test_activity_is_none_only_when_nothing_happened(db, pooled):
-    def settled():
-        db.reset()
-        return db.activity() == "none"
-
-    if pooled.info.server_version < 150000:
-        assert db.activity() == "unknown"
-        return
-    visits = [lambda: outsider(db).close(), lambda: pooled.execute("select nextval('notes_id_seq')")]
-    for visit in [*visits, lambda: db.execute("select")]:
-        eventually(settled, timeout=30)
-        visit()
-        assert db.activity() == "read"
-    eventually(lambda: db.activity() == "none", timeout=30)
-    pooled.execute("delete from notes")
-    assert db.activity() == ("written" if db.user == "postgres" else "read")
-    db.reset()
-
-
-@pytest.mark.parametrize("db", ["superuser"], indirect=True)
-@pytest.mark.parametrize(
-    ("work", "is_left"),
-    [
-        (["set role pg_monitor", "select 1"], True),
-        (["begin", "set session authorization pg_monitor", "commit"], True),
-        (["select set_config('role', 'pg_monitor', false)"], True),
-        (["set role pg_monitor", "reset role"], False),
-        (["begin", "set role pg_monitor", "rollback"], False),
-        (["begin; set local role pg_monitor; commit", "select 'set role x'", "set role nobody"], False),
-    ],
-)
-def test_a_role_left_on_a_pooled_connection_names_the_test(db, pooled, work, is_left):
-    warning = pytest.warns(match="ERR_POSTGRES_ROLE_LEFT_SET: test_inner ") if is_left else nullcontext()
-    with warning, turn(db):
-        for statement in work:
-            with suppress(psycopg.errors.InvalidParameterValue):
-                pooled.execute(statement)
-    assert (pooled.execute("select current_user").fetchone() == ("pg_monitor",)) == is_left
-
-
 @pytest.mark.soak
 @pytest.mark.timeout(1800)
 def test_random_fixtures_and_tests_leave_the_dump_of_the_latest_checkpoint(tmp_path, server):
@@ -272,7 +236,7 @@ def test_random_fixtures_and_tests_leave_the_dump_of_the_latest_checkpoint(tmp_p
     )
     works = [*reset_tests["CHEAP"].values(), *list(reset_tests["COSTLY"].values())[:10]]
     chance = random.Random(0)
-    with Leases(tmp_path, server, wide_fixtures="keep") as leases:
+    with Leases(tmp_path, server) as leases:
         db = leases.open(schema)
 
         def work():

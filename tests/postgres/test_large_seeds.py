@@ -43,10 +43,12 @@ def test_a_few_rows_are_undone_with_no_look_at_the_seed(db, table):
                 with turn(db):
                     db.execute(FEW.format(table))
                     assert content(db, table) != before[0]
+            guard.rollback()
     assert (content(db, table), identity(db)) == before
 
 
 @pytest.mark.parametrize("table", TABLES)
+@pytest.mark.slow
 def test_bulk_work_is_undone_under_a_pool_and_under_a_checkpoint(db, table):
     seeded = content(db, table)
     with outsider(db) as pooled:
@@ -89,3 +91,16 @@ def test_a_table_that_a_fixture_filled_is_undone_by_its_rows_too(leases):
                 assert db.rows("select from information_schema.seamkit_written where content is not null")
             assert (content(db, table), db.committed(untouched)) == (kept, place)
     assert db.rows("select count(*), to_regclass('new') from old") == [(0, None)]
+
+
+def test_a_large_table_may_have_a_virtual_column(leases, server):
+    if int(server.version.partition(".")[0]) < 18:
+        pytest.skip("virtual columns came with version 18")
+    virtual = "doubled int generated always as (n * 2) virtual"
+    db = leases.open(f"{SCHEMA} alter table keyless add {virtual}; alter table parted add {virtual};")
+    for table in TABLES:
+        before = content(db, table)
+        with turn(db):
+            db.execute(f"alter table {table} add if not exists {virtual}" if table == "keyed" else "select")
+            db.execute(FEW.format(table))
+        assert content(db, table) == before

@@ -9,12 +9,12 @@ import yaml
 
 from seamkit.config.project import Project
 from seamkit.runtime.run import Run
-from seamkit.services.postgres.native import SETTINGS
+from seamkit.services.postgres.server.native import SETTINGS
 from support.postgres import program
 
 
 def test_the_server_is_the_version_asked_for_in_utf8_on_loopback_only(server, admin):
-    assert server.version.startswith(os.environ.get("SEAMKIT_TEST_POSTGRES_VERSION", "16") + ".")
+    assert server.version.startswith(os.environ.get("SEAMKIT_TEST_POSTGRES_VERSION", "17") + ".")
     assert admin.execute("show server_encoding").fetchone() == ("UTF8",)
     sockets = psutil.Process(server.pid).net_connections("all")
     assert [each.laddr[0] for each in sockets if each.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
@@ -46,6 +46,7 @@ def test_compose_gives_the_server_the_same_settings(pytestconfig):
     ]
 
 
+@pytest.mark.slow
 def test_a_users_suite_gets_markers_blame_evidence_and_a_kept_database(project):
     project.configure('[tool.seamkit.services.postgres]\nmigrations = "schema.sql"')
     project.write("schema.sql", "create table notes (id serial)")

@@ -1,14 +1,17 @@
 import threading
 
+import psycopg
 import pytest
 
 from seamkit.core.oracles import OracleFailed, OracleTimeout
+from seamkit.core.redaction import presentable
 from seamkit.spi import TestInfo
 from support.postgres import Leases, outsider, turn
 
 SCHEMA = """
     create table jobs (id int primary key, state text, version int);
     insert into jobs values (1, 'new', 1), (2, null, 5);
+    create table users (name text, password text);
     create table "odd.%s" ("a""b" text);
 """
 
@@ -128,6 +131,34 @@ def test_a_measured_test_tells_what_it_touched(lease):
     assert "jobs" not in lease.touched()
     lease.count("jobs")
     with outsider(lease) as application:
-        application.execute("select PG_Backend_Pid()")
-    assert {"jobs", "pg_backend_pid"} <= set(lease.touched())
+        application.execute(
+            """select 1, 2 as alias, 'from literal', E'it\\'s from escaped', (select 1 from pg_am limit 1)
+            from /* from remark */ (PG_Class c join pg_catalog."pg_type" on false), only pg_proc order by 1"""
+        )
+    touched = set(lease.touched())
+    assert {"jobs", "pg_am", "pg_class", "pg_type", "pg_proc"} <= touched
+    assert not {"alias", "literal", "escaped", "remark", "order"} & touched
     lease.reset()
+
+
+@pytest.mark.parametrize("provider", ["native", "bridge"])
+def test_a_secret_is_masked_where_an_insert_names_no_columns(leases, server, bridged, provider):
+    db = leases.open(SCHEMA, server=server if provider == "native" else bridged)
+    with turn(db):
+        db.execute("insert into users values ('ann', 'first-sesame-1')")
+        db.execute("INSERT INTO public.Users VALUES (%s, %s)", ["bob", "second-sesame-2"])
+        db.execute("insert into jobs values (7)")
+        trace = presentable(db.evidence())["SQL trace"]
+    assert "sesame" not in trace
+    assert "'ann'" in trace and "'bob'" in trace and "insert into jobs values (7)" in trace
+
+
+def test_a_secret_is_masked_in_a_row_that_the_server_refused(lease):
+    with turn(lease):
+        lease.execute("alter table users add check (name is null)")
+        lease.execute("insert into users values (null, 'third-' || 'sesame' || 3)")
+        for name in ("ann", "lee, bob"):
+            with pytest.raises(psycopg.errors.CheckViolation):
+                lease.execute(f"update users set name = '{name}', password = password || {len(name)}")
+        trace = presentable(lease.evidence())["SQL trace"]
+    assert "third-sesame" not in trace and "Failing row contains (ann" in trace

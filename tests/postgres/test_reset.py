@@ -128,10 +128,8 @@ def test_rows_are_undone_in_place(subject, work):
     indirect=["subject"],
     scope="module",
 )
-def test_anything_else_gets_a_fresh_clone_under_the_same_name(subject, work):
-    before = identity(subject.lease)
+def test_anything_else_is_undone_too(subject, work):
     subject.run(COSTLY[work])
-    assert identity(subject.lease) != before
     subject.check()
 
 
@@ -153,7 +151,8 @@ def test_a_large_seeded_table_gets_back_just_its_missing_rows(subject):
         )
         subject.check(ordered=False)
     assert identity(subject.lease) == before
-    subject.run(COSTLY["new table"])
+    with turn(subject.lease, isolation="clone"):  # Puts the rows in order again, for other tests.
+        pass
 
 
 def test_a_pooled_connection_forgets_the_sequence_values_it_had_cached(subject):
@@ -183,6 +182,7 @@ _SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_heal
 
 @settings(_SEEDED, max_examples=8)
 @given(_TESTS)
+@pytest.mark.slow
 def test_random_work_leaves_the_same_dump(subject, tests):
     _random_work(subject, tests)
 

@@ -14,9 +14,9 @@ import yaml
 from seamkit.config.project import Project
 from seamkit.core.errors import ConfigError
 from seamkit.providers.compose.files import image_of
-from seamkit.providers.native import locks
+from seamkit.providers.native import toolchains
 from seamkit.runtime.catalog import load_service
-from seamkit.services.postgres import locales
+from seamkit.services.postgres.server import native
 from seamkit.spi import LeaseRequest, Owner
 from support.postgres import databases, dump, identity, turn
 
@@ -39,6 +39,7 @@ def provider(request):
 
 
 @once
+@pytest.mark.slow
 def test_a_server_like_productions(own_server, provider):
     schema = """
         create extension vector; create extension pg_stat_statements;
@@ -49,7 +50,7 @@ def test_a_server_like_productions(own_server, provider):
     """
     settings = {"wal_level": "logical", "shared_preload_libraries": "pg_stat_statements", "jit": False}
     keys = {"extensions": ["vector", "citext"], "settings": settings, "superuser": False}
-    with own_server(provider, edition=2, migrations={"sql": schema}, **keys) as db:
+    with own_server(provider, migrations={"sql": schema}, **keys) as db:
         assert db.server.version.startswith("17.")
         assert db.rows(IN_ORDER) == [(["a", "B", "c"], True)]
         assert db.rows("""select 'a' < 'B' collate "en_US", count(*) > 0 from pg_stat_statements""") == [
@@ -66,6 +67,7 @@ def test_a_server_like_productions(own_server, provider):
 
 
 @once
+@pytest.mark.slow
 def test_an_extensions_own_table_survives_resets(own_server, provider):
     schema = {"sql": "create extension postgis"}
     with own_server(provider, version="17", extensions=["postgis"], migrations=schema) as db:
@@ -81,20 +83,20 @@ def test_an_extensions_own_table_survives_resets(own_server, provider):
 def test_with_no_source_for_the_locale_icu_serves_or_the_error_says_what_would(
     own_server, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(locales, "_SOURCES", tmp_path)
+    monkeypatch.setattr(native, "_SOURCES", tmp_path)
     with own_server(version="17", locale="sv_FI.utf8") as db:
         assert db.rows(IN_ORDER + ", 'z' < 'ä'") == [(["a", "B", "c"], True, True)]
     with (
         pytest.raises(ConfigError, match=UNFIT + "`locales` package, use version 17"),
-        own_server(locale="sv_FI"),
+        own_server(version="16", locale="sv_FI"),
     ):
         pass
 
 
 @once
-def test_an_editions_locale_that_cannot_be_had_does_not_stop_the_run(own_server, monkeypatch, tmp_path):
-    monkeypatch.setattr(locales, "_SOURCES", tmp_path)
-    with own_server(edition=2, version="16") as db:
+def test_a_default_locale_that_cannot_be_had_does_not_stop_the_run(own_server, monkeypatch, tmp_path):
+    monkeypatch.setattr(native, "_SOURCES", tmp_path)
+    with own_server(version="16") as db:
         assert db.rows("select 'É' ilike 'é'") == [(True,)]
 
 
@@ -108,18 +110,17 @@ def test_an_extension_with_no_build_names_those_that_have_one(leases, server):
         leases.open(server=server, extensions=["timescaledb"])
 
 
-def test_a_server_that_sorts_by_bytes_is_refused(leases, server):
-    with pytest.raises(ConfigError, match=UNFIT + "sorts by bytes"):
-        leases.open(server=server, locale="en_US.UTF-8")
+def test_a_server_that_sorts_by_bytes_is_refused(leases, own_server):
+    with own_server(locale="C") as first, pytest.raises(ConfigError, match=UNFIT + "sorts by bytes"):
+        leases.open(server=first.server, locale="en_US.UTF-8")
 
 
 @pytest.mark.parametrize(
     ("keys", "complaint"),
     [
-        ({"locale": "en_US.UTF-8"}, "has the locale C"),
+        ({"locale": "de_DE.UTF-8"}, "`locale` is de_DE"),
         ({"settings": {"wal_level": "logical"}}, "has wal_level = 'replica'"),
         ({"settings": {"shared_preload_libraries": "auto_explain"}}, "asks for 'auto_explain'"),
-        ({"superuser": False}, "is reached as a superuser"),
         ({"extensions": ["vector"]}, "no extension vector.*Install it"),
     ],
 )
@@ -133,8 +134,13 @@ def test_a_bridged_server_is_checked_against_what_the_user_wrote(leases, bridged
     ]
 
 
+def test_a_bridges_role_is_checked_against_superuser(leases, as_role):
+    with pytest.raises(ConfigError, match=UNFIT + "is reached as an ordinary role"):
+        leases.open(server=as_role("createdb"), superuser=True)
+
+
 def test_a_bridged_server_is_not_checked_against_defaults(leases, as_role):
-    leases.settings = {"edition": 2, "template_cache": False}
+    leases.settings = {"template_cache": False}
     fitting = {"fsync": False, "work_mem": "4096kB", "deadlock_timeout": "1000ms", "timezone": "utc"}
     assert leases.open(server=as_role("createdb"), settings=fitting).rows("select 1") == [(1,)]
 
@@ -142,13 +148,13 @@ def test_a_bridged_server_is_not_checked_against_defaults(leases, as_role):
 @pytest.mark.parametrize(
     ("keys", "image", "initdb"),
     [
-        ({}, "postgres:16.16-alpine", None),
-        ({"locale": "en_US.utf8"}, "postgres:16.16-bookworm", "--locale=en_US.UTF-8 --lc-messages=C --no"),
-        ({"locale": "de_DE"}, "postgres:16.16-bookworm", "--icu-locale=de-DE"),
+        ({"locale": "C"}, "postgres:17.12-alpine", "--locale=C --no"),
+        ({}, "postgres:17.12-bookworm", "--locale=en_US.UTF-8 --lc-messages=C --no"),
+        ({"locale": "de_DE"}, "postgres:17.12-bookworm", "--icu-locale=de-DE"),
         ({"locale": "en_US", "version": 15}, "postgres:15.20-alpine", "--icu-locale=en-US"),
         ({"locale": "en_US", "image": "postgres:17-alpine"}, "postgres:17-alpine", "--icu-locale=en-US"),
-        ({"extensions": ["pgvector"], "version": 18}, "pgvector/pgvector:0.8.7-pg18", None),
-        ({"extensions": ["postgis_topology"]}, "postgis/postgis:16-3.5", None),
+        ({"extensions": ["pgvector"], "version": 18}, "pgvector/pgvector:0.8.7-pg18", "en_US"),
+        ({"extensions": ["postgis_topology"]}, "postgis/postgis:17-3.5", "en_US"),
     ],
 )
 def test_the_image_has_what_the_keys_need(leases, monkeypatch, keys, image, initdb):
@@ -158,7 +164,7 @@ def test_the_image_has_what_the_keys_need(leases, monkeypatch, keys, image, init
     profile = service.compose_profile()
     assert image_of(service, profile).startswith(image)
     given = profile.overrides.get("environment", {}).get("POSTGRES_INITDB_ARGS")
-    assert initdb in given if initdb else given is None
+    assert initdb in given
 
 
 @pytest.mark.parametrize("extensions", [["vector"], ["postgis"], ["vector", "postgis"]])
@@ -168,7 +174,7 @@ def test_every_build_has_a_shipped_lock_and_a_pinned_image(tmp_path, pytestconfi
     for version in ("14", "15", "16", "17", "18"):
         service = load_service("postgres", {"version": version, "extensions": extensions}, project)
         [toolchain] = service.toolchains()
-        assert (locks.SHIPPED / f"{toolchain.name}.json").is_file()
+        assert (toolchains.SHIPPED / f"{toolchain.name}.json").is_file()
         assert service.compose_profile().version in images
 
 
@@ -252,6 +258,7 @@ def test_behind_a_pooler_nothing_is_written_and_nothing_is_left(leases, server, 
     assert {name for name in databases(admin) if not name.startswith(shop.database)} <= known
 
 
+@pytest.mark.slow
 def test_a_server_that_is_already_running_gets_the_ordinary_role(own_server, leases):
     with own_server() as first:
         db = leases.open("create table t ()", server=first.server, superuser=False)

@@ -116,12 +116,29 @@ def test_changes_to_the_connection_object_do_not_reach_the_next_test(db):
             assert db.count("notes") == 2
 
 
+def test_what_a_test_registers_on_the_leases_connection_goes_with_it(leases):
+    db, notices = leases.open(SCHEMA), []
+    with turn(db):
+        db.connection.adapters.register_loader("int4", psycopg.types.string.TextLoader)
+        db.connection.add_notice_handler(notices.append)
+        assert db.rows("select 1") == [("1",)]
+    db.execute("do $$ begin raise notice 'later'; end $$")
+    assert (db.rows("select 1"), notices) == ([(1,)], [])
+
+
+def test_a_write_to_a_system_catalog_is_undone(leases, server):
+    db = leases.open("create type size as enum ('small')", server=server)
+    with turn(db):
+        db.execute("update pg_enum set enumlabel = 'tiny'")
+        assert db.activity() == "written"
+    assert db.rows("select 'small'::size") == [("small",)]
+
+
 def test_a_temporary_table_on_a_pooled_connection_does_not_reach_the_next_test(db):
     with outsider(db) as pooled:
         with turn(db):
             pooled.execute("create temp table notes ()")
-        with pytest.raises(psycopg.OperationalError):
-            pooled.execute("table notes")
+        assert pooled.execute("table notes").fetchall() == SEEDED
 
 
 def test_a_test_may_end_every_connection_and_drop_its_database(leases, as_role, admin):
@@ -226,6 +243,7 @@ def test_writers_in_many_threads_never_wait_on_the_tracking(db):
 
 
 @pytest.mark.parametrize("tests", [400, pytest.param(10_000, marks=pytest.mark.soak)])
+@pytest.mark.slow
 def test_connections_and_table_sizes_stay_flat(leases, admin, tests):
     db = leases.open(SCHEMA)
     for number in range(tests):
@@ -237,12 +255,3 @@ def test_connections_and_table_sizes_stay_flat(leases, admin, tests):
     eventually(lambda: admin.execute(query, [db.database]).fetchone() == (2,), timeout=30)
     [(size,)] = db.rows("select pg_relation_size('notes')")
     assert size < 500_000
-
-
-def test_with_no_wide_fixtures_a_transaction_that_only_read_is_quietly_rolled_back(db):
-    with outsider(db, autocommit=False) as session:
-        with turn(db):
-            session.execute("table notes")
-        with turn(db):
-            db.execute("begin; lock table notes nowait; commit")
-        assert session.execute("table notes").fetchall() == SEEDED

@@ -10,12 +10,11 @@ import psycopg
 import pytest
 
 from seamkit import eventually
-from seamkit.core.errors import SeamkitError
-from seamkit.services.postgres.address import Address
-from seamkit.services.postgres.admin import UNMARKED, Admin, owner_lock
-from seamkit.spi import Owner
+from seamkit.core.errors import RuleViolation, SeamkitError
+from seamkit.services.postgres.admin import UNMARKED, Address, Admin, owner_lock
+from seamkit.spi import Owner, TestInfo
 from support.bridge import bridge
-from support.postgres import databases, dump, identity, turn
+from support.postgres import databases, dump, identity, outsider, turn, wide
 from support.project import UserProject
 
 SCHEMA = "create table notes (id serial primary key, text text); insert into notes (text) values ('seeded')"
@@ -49,7 +48,7 @@ def test_only_the_databases_of_dead_owners_are_reaped(leases, seen, maker, admin
     renamed = make(dead(), name=f"seamkit_mine_{Owner.current().run}")
     half_made = dead().name("db")
     maker.connection.execute(f"create database {half_made} connection limit {UNMARKED}")
-    # The mark as release 0.1 writes it.
+    # A mark that is already on users' servers.
     mark = '{"seamkit":1,"run":"01020304","worker":"0a0b0c","host":"gone","pid":1,"started":1.0}'
     doomed = [make(dead()), make(dead(host="elsewhere")), half_made, make(Owner.from_mark(mark), mark=mark)]
 
@@ -79,7 +78,7 @@ def test_old_templates_are_pruned_unless_in_use(leases, seen, maker, admin):
 
 
 def test_only_so_many_templates_are_kept(leases, seen, maker, monkeypatch):
-    monkeypatch.setattr("seamkit.services.postgres.reaping.MOST_TEMPLATES", 1)
+    monkeypatch.setattr("seamkit.services.postgres.server.ownership.MOST_TEMPLATES", 1)
     names = [f"seamkit_template_{maker.address.user}_{age}" for age in (1, 2)]
     for age, name in enumerate(names):
         maker.create(name, "template0", json.dumps({"seamkit_dated": 1, "used": 1e12 - age}))
@@ -113,6 +112,7 @@ def test_keep_sets_the_database_aside_until_it_is_old(leases, seen, maker, isola
     assert leases.service().reap(seen) == [f"database {name}"]
 
 
+@pytest.mark.slow
 def test_on_a_warm_stack_a_clean_database_passes_to_the_next_run(leases, server):
     warm, seen = replace(server, shared=True), set()
     for work in ["update notes set text = ''", "insert into notes default values"] * 2:
@@ -139,6 +139,77 @@ def test_the_urls_other_parts_carry_over_but_never_its_database(leases, bridged)
     assert db.database.startswith("seamkit_")
 
 
+def test_what_a_test_leaves_on_a_shared_server_fails_it_by_name(leases, own_server):
+    with own_server() as beside:
+        db = leases.open(SCHEMA, server=beside.server)
+        with turn(db):
+            db.execute("create role brief")
+            db.execute("drop role brief")
+            beside.execute("create role theirs")
+        for work, named in [
+            ("create role acme", "the role acme was made"),
+            ("create database acme", "the database acme was made"),
+            ("alter role theirs set work_mem = 99", "the role theirs was changed"),
+            ("alter system set work_mem = 99", "the server setting work_mem was made"),
+        ]:
+            with pytest.raises(RuleViolation, match=f"(?s)LEFT_ON_SERVER: test_inner .*{named}"), turn(db):
+                db.execute(work)
+        assert db.rows("select to_regrole('acme')") == [(None,)]
+
+        db.execute("create database mine")
+        with outsider(db, dbname="mine") as inside:
+            inside.execute("create table t (n int)")
+            assert (db.activity(), db.checkpoint()) == ("written", True)
+            with turn(db):
+                inside.execute("insert into t values (1)")
+            assert inside.execute("table t").fetchall() == []
+        with turn(db):
+            db.execute("drop database mine")
+            db.drop_checkpoint()
+
+        with turn(db), outsider(db, dbname="postgres") as unattributed:
+            unattributed.execute("create role nobodys")
+        beside.close, close_beside = (lambda: None), beside.close
+        close_beside()
+        with pytest.raises(RuleViolation, match=r"(?s)a test of this run .*the role nobodys was made"):
+            leases.close(db)
+
+
+def test_a_shared_server_that_one_worker_has_alone_is_put_back(own_server):
+    with own_server() as db:
+        db.execute("create role fixtures")
+        with wide(db):
+            for _ in range(2):
+                with turn(db):
+                    db.execute("create role acme; drop role fixtures")
+                    db.execute("create database acme")
+        assert db.rows("select to_regrole('acme'), to_regrole('fixtures')") == [(None, None)]
+
+
+@pytest.mark.slow
+def test_rows_in_another_database_are_put_back_or_fail_the_test(leases, own_server):
+    steps = {"sql": "create database reports"}
+    with own_server(migrations=steps) as alone:
+        for _ in range(2):
+            with turn(alone), outsider(alone, dbname="reports") as inside:
+                inside.execute("create table t as select 1 as n")
+
+        db = leases.open(server=alone.server)  # As one of several workers, whose others have ended.
+        alone.close, close_alone = (lambda: None), alone.close
+        close_alone()
+        for name in ("reports", "postgres"):
+            with outsider(db, dbname=name) as inside:
+                db.begin(TestInfo("a fixture", ""))
+                inside.execute("create table t (n int)")
+                assert (db.activity(), db.checkpoint()) == ("written", True)
+                with turn(db):
+                    inside.execute("insert into t values (2); delete from t")
+                changed = f"(?s)LEFT_ON_SERVER: test_inner .*the table t in the database {name} was changed"
+                with pytest.raises(RuleViolation, match=changed), turn(db):
+                    inside.execute("insert into t values (2)")
+        leases.close(db)
+
+
 CHECKOUT = """
     import os, pathlib, pytest
     from seamkit import eventually
@@ -154,6 +225,7 @@ CHECKOUT = """
 """
 
 
+@pytest.mark.slow
 def test_four_runs_share_a_server_and_one_is_killed(tmp_path, server, admin, request):
     name = f"precious_{Owner.current().run}"
     admin.execute(f"create database {name}")

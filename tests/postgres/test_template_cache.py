@@ -80,6 +80,7 @@ def test_a_new_server_gets_the_same_database_roles_and_settings(cold, tmp_path):
 
 
 @pytest.mark.parametrize("superuser", [True, False])
+@pytest.mark.slow
 def test_an_extension_keeps_its_owner(cold, tmp_path, superuser):
     (tmp_path / "schema.sql").write_text('create extension "uuid-ossp"; create extension file_fdw')
     owners = "select extowner::regrole::text from pg_extension where extname <> 'plpgsql'"
@@ -93,6 +94,7 @@ def test_an_extension_keeps_its_owner(cold, tmp_path, superuser):
     assert builds(tmp_path) == 1
 
 
+@pytest.mark.slow
 def test_rows_that_a_dump_leaves_out_of_an_extensions_table_are_migrated_again(cold, tmp_path):
     change = "update spatial_ref_sys set auth_name = 'ours' where srid = 4326"
     steps = [{"sql": f"create extension postgis; {change}"}]
@@ -101,6 +103,7 @@ def test_rows_that_a_dump_leaves_out_of_an_extensions_table_are_migrated_again(c
             assert db.count("spatial_ref_sys", {"auth_name": "ours"}) == 1
 
 
+@pytest.mark.slow
 def test_a_change_of_input_or_setting_and_the_flag_each_migrate_again(cold, tmp_path):
     def builds_after(sql="create table t ()", top=None, **config):
         (tmp_path / "schema.sql").write_text(sql)
@@ -119,12 +122,16 @@ def test_a_change_of_input_or_setting_and_the_flag_each_migrate_again(cold, tmp_
     "sql",
     [
         "alter system set work_mem = '9MB'; create table t ()",
+        "create table t (); alter text search configuration english drop mapping for word",
+        "create table t (n int primary key references t); alter table t disable trigger all",
+        "create table t (); select pg_replication_origin_create('elsewhere')",
         "create table t (); create function information_schema.f() returns int language sql as 'select 1'",
         "create function f() returns bool immutable language sql as 'select true';"
         " create table t (n int check (f())); insert into t values (1); create role made;"
         " create or replace function f() returns bool immutable language sql as 'select false'",
     ],
 )
+@pytest.mark.slow
 def test_what_a_dump_cannot_bring_back_is_migrated_again(cold, tmp_path, sql):
     (tmp_path / "schema.sql").write_text(sql)
     for _ in range(2):
@@ -134,6 +141,18 @@ def test_what_a_dump_cannot_bring_back_is_migrated_again(cold, tmp_path, sql):
     assert "cannot be stored" in str(run.stack.notices)
 
 
+@pytest.mark.slow
+def test_a_new_password_for_the_services_own_role_is_migrated_again(cold, tmp_path):
+    (tmp_path / "schema.sql").write_text("alter role postgres password 'chosen'")
+    for _ in range(2):
+        with (
+            cold(migrations="schema.sql", server="dedicated", user="shop") as (db, _),
+            psycopg.connect(db.url, user="postgres", password="chosen") as connection,
+        ):
+            assert connection.info.user == "postgres"
+
+
+@pytest.mark.slow
 def test_workers_with_dedicated_servers_migrate_once(tmp_path):
     (tmp_path / "pyproject.toml").write_text("""
         [tool.seamkit]
@@ -168,6 +187,7 @@ def warm(tmp_path):
         yield leases
 
 
+@pytest.mark.slow
 def test_on_a_warm_stack_migrations_find_their_roles_gone_as_on_a_cold_one(warm):
     def create(options):
         code = f"import psycopg; psycopg.connect(autocommit=True).execute('create role r {options}')"

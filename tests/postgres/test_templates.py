@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from seamkit.core.errors import ConfigError, SeamkitError
-from seamkit.services.postgres import sqlscript
+from seamkit.services.postgres.template import sqlscript
 from seamkit.sql.layouts import read_scripts
+from seamkit.sql.template import GateWatch
 from support.postgres import Leases, databases, dump, program, turn
 
 COUNTED = """
@@ -85,6 +86,15 @@ def test_files_as_migration_tools_and_editors_write_them(leases):
     assert db.rows("select n, s from t") == [(1, "é"), (2, None), (3, None), (4, "a;'"), (5, None)]
 
 
+def test_a_carriage_return_in_a_literal_is_kept_whatever_ends_the_lines(leases):
+    for number, end in enumerate(["\n", "\r\n", "\r"]):
+        text = "a\rb" if end == "\r" else "a\r\nb"
+        lines = ["-- Up", f"create table t{number} as select '{text}', $${text}$$ s;", "-- Down", "fail;"]
+        leases.write(f"m/{number}.sql", end.join(lines))
+    rows = leases.open(migrations="m").rows("table t0 union all table t1 union all table t2")
+    assert rows == [("a\r\nb", "a\r\nb"), ("a\r\nb", "a\r\nb"), ("a\rb", "a\rb")]
+
+
 def test_pg_dump_output_is_a_migration_and_shows_nothing_of_seamkit(leases, server, request):
     first = leases.open(request.path.with_name("awkward.sql").read_text("utf-8"))
     output = subprocess.check_output([program(server, "pg_dump"), first.url])
@@ -97,6 +107,38 @@ def test_pg_dump_output_is_a_migration_and_shows_nothing_of_seamkit(leases, serv
     ]
     differing = set(renamed) ^ set(dump(server, first.url, "--no-comments"))
     assert differing == {"stale: [(2,)]", "stale: [(3,)]"}  # A restore refreshes views.
+
+
+def test_for_the_gate_the_server_notes_what_each_file_changes_and_nothing_of_that_stays(
+    leases, server, admin, request, monkeypatch
+):
+    admin.execute("create database somebodys")  # So that programs get a restricted login.
+    request.addfinalizer(lambda: admin.execute("drop database somebodys"))
+    watch = GateWatch(leases.root, lambda: ["fill.py"])
+    monkeypatch.setattr(GateWatch, "current", watch)
+    leases.write(
+        "m/1.sql", "create table a (n int) partition by list (n); create table b (); create table c ()"
+    )
+    leases.write("m/2.sql", "create table a1 partition of a default; comment on table b is 'no change'")
+    leases.write(
+        "m/3.sql", "create index concurrently i on a1 (n); alter table c rename to d; create table e ()"
+    )
+    leases.write("m/4.sql", "drop index concurrently i; drop table e; create temp table f ()")
+    program = "import psycopg\nwith psycopg.connect() as db: db.execute('truncate b; create table g ()')"
+    leases.write("fill.py", program)
+    db = leases.open(migrations=["m", {"command": "fill.py"}], trust_bridge=False)
+    assert db.user.startswith("seamkit_login_")
+    changed = {path: names for path, names in watch.records[server.key].tables.items() if names}
+    assert changed == {
+        "m/1.sql": ["a", "b", "d"],
+        "m/2.sql": ["a"],
+        "m/3.sql": ["a", "d"],
+        "m/4.sql": ["a"],
+        "fill.py": ["b", "g"],
+    }
+    assert db.rows("select from pg_trigger where tgname = 'seamkit_migrated'") == []
+    awkward = request.path.with_name("awkward.sql").read_text("utf-8")
+    assert leases.open(awkward).rows("select to_regclass('information_schema.seamkit_migrated')") == [(None,)]
 
 
 def test_alembic_finds_no_difference(leases):
@@ -191,6 +233,12 @@ with sqlalchemy.create_engine(os.environ["APP_URL"]).begin() as connection:
         ("create table t (n int);\ncopy t from stdin;\n1\nx\n\\.\n", r"2_bad\.sql:4\n.*invalid input syntax"),
         ("select 1;\nselect 'never ends;", r"2_bad\.sql:2\n.*unterminated quoted string"),
         ("select 1;\n/* never ends\nselect 2;", r"2_bad\.sql:2\n.*unterminated /\* comment"),
+        *(
+            pytest.param(
+                f"-- Up\nselect 1;{opener * 100_000}", r"sql:2\n +unterminated /\* comment$", id=opener
+            )
+            for opener in ("/*", "/* ")
+        ),
         ("\n\\connect production\n", r"2_bad\.sql:2\n.*\\connect is a psql command"),
         ("begin;\ncreate table t ();", "COMMIT is missing"),
         ("select 'é'".encode("latin-1"), "not UTF-8"),

@@ -8,10 +8,9 @@ from python_on_whales import DockerClient
 
 from seamkit import ConfigError, ServiceUnavailable, eventually
 from seamkit.config.project import Project
-from seamkit.providers.compose.endpoint import engine_answers, published_address
 from seamkit.providers.compose.files import fill_in, image_of, shipped_folder
-from seamkit.providers.compose.removal import orphaned_projects
-from seamkit.runtime.choice import choose_provider
+from seamkit.providers.docker import engine_answers, orphaned_projects, published_address
+from seamkit.runtime.catalog import choose_provider
 from seamkit.runtime.run import Run
 from support.remains import Remains
 
@@ -47,6 +46,7 @@ def test_a_server_is_confined_healthy_and_reached_only_through_its_relay(docker,
     assert not docker.network.exists(network)
 
 
+@pytest.mark.slow
 def test_a_container_that_outlives_its_fixture_is_a_leak(docker, tmp_path):
     with compose_run(tmp_path, {"redis": {}}) as run:
         server = docker.container.inspect(run.server("redis").container)
@@ -58,6 +58,7 @@ def test_a_container_that_outlives_its_fixture_is_a_leak(docker, tmp_path):
     assert not docker.container.exists(stray.id)
 
 
+@pytest.mark.slow
 def test_a_container_that_exits_is_reported_at_once(docker, tmp_path):
     (tmp_path / "redis.yaml").write_text(
         (shipped_folder() / "redis.yaml").read_text().replace("--databases", "--nonsense")
@@ -70,6 +71,7 @@ def test_a_container_that_exits_is_reported_at_once(docker, tmp_path):
     assert "SEAMKIT_PROVIDER=native" in raised.value.remedy
 
 
+@pytest.mark.slow
 def test_an_image_with_no_digest_is_refused_unless_allowed(docker, tmp_path):
     with compose_run(tmp_path, {"redis": {}}) as run:
         pinned = run.server("redis").pin
@@ -88,6 +90,8 @@ def test_an_image_with_no_digest_is_refused_unless_allowed(docker, tmp_path):
         docker.image.remove(tag)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_pytest_attaches_to_plain_docker_compose_and_leaves_it_running(docker, project):
     shutil.copytree(REPOSITORY / "compose", project.root / "compose")
     shutil.copy(REPOSITORY / "compose.yaml", project.root)
@@ -114,10 +118,15 @@ def test_pytest_attaches_to_plain_docker_compose_and_leaves_it_running(docker, p
         before = {container.id for container in plain.compose.ps()}
         project.pytest("app", env={"SEAMKIT_PROVIDER": "auto"}).assert_outcomes(passed=1)
         assert {container.id for container in plain.compose.ps()} == before
+        dedicated = compose_run(project.root, {"rabbitmq": {"server": "dedicated"}})
+        assert (
+            "lacks seamkit's label" in dedicated.stack.plain_stack(dedicated.services["rabbitmq"]).objection
+        )
     finally:
         plain.compose.down(volumes=True, timeout=0, quiet=True)
 
 
+@pytest.mark.slow
 def test_a_project_whose_folder_and_owner_are_gone_is_reaped(docker, project):
     project.configure("[tool.seamkit.services.redis]")
     remains = Remains(docker)
@@ -172,6 +181,7 @@ def test_values_stay_text_in_a_compose_file():
     assert fill_in(document, {"SEAMKIT_X_SECRET": "a$b"}) == {"a": ["a$$b $$HOME ${OTHER} default", 1]}
 
 
+@pytest.mark.slow
 def test_a_run_in_a_hurry_still_names_a_leak_and_its_janitor_removes_everything(
     docker, tmp_path, monkeypatch
 ):
@@ -181,7 +191,7 @@ def test_a_run_in_a_hurry_still_names_a_leak_and_its_janitor_removes_everything(
         server, folder = run.server("redis"), run.workspace.folder
         labels = {"com.docker.compose.project": f"seamkit-{folder.name}"}
         stray = docker.container.create(server.pin, labels=labels)
-        run.workspace.hurry(run.project.settings)
+        run.workspace.defer_removal(run.project.settings)
     assert server.container in run.workspace.left_to_janitor
     assert [leak.split(" of ")[0] for leak in run.leaks] == [f"container {stray.id[:12]}"]
     eventually(lambda: not folder.exists(), timeout=120)

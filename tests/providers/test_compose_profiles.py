@@ -9,7 +9,7 @@ import redis
 
 from seamkit import eventually
 from seamkit.config.project import Project
-from seamkit.core.context import Context
+from seamkit.core.fixture import Context
 from seamkit.providers.compose.files import image_of
 from seamkit.providers.compose.model import build_model
 from seamkit.providers.compose.project import ComposeProject
@@ -57,6 +57,7 @@ def client(placement):
     return connection
 
 
+@pytest.mark.slow
 def test_dedicated_servers_are_apart_publish_further_ports_and_survive_a_kill(docker, tmp_path):
     project = Project.from_table(tmp_path, {})
     workspace = Workspace(project.settings.state, Owner.current())
@@ -70,7 +71,7 @@ def test_dedicated_servers_are_apart_publish_further_ports_and_survive_a_kill(do
         assert client(second).get("a") is None
         assert first.server.internal_variables["URL"] != second.server.internal_variables["URL"]
         assert first.server.internal_variables["SECOND_URL"].endswith(":7000")
-        assert eventually(lambda: greeting(first.server.variables["SECOND_URL"])) == b"second\n"
+        assert eventually(lambda: greeting(first.server.variables["SECOND_URL"]), timeout=30) == b"second\n"
 
         run_id = client(first).info()["run_id"]
         first.restart()

@@ -13,7 +13,7 @@ import pytest
 
 from seamkit import ConfigError, Toolchain, eventually
 from seamkit.config.settings import Settings
-from seamkit.providers.native import locks
+from seamkit.providers.native import toolchains
 from support.remains import Remains
 
 JAR = b"a jar " * 100_000
@@ -87,6 +87,7 @@ def test_concurrent_fetches_download_once_and_later_ones_need_no_network(project
     assert (mirror.requests, installed(project)) == (["/org/example/tool/1.0/tool-1.0.jar"], [JAR])
 
 
+@pytest.mark.slow
 def test_a_killed_download_ends_with_the_run_and_leaves_no_broken_cache(project, mirror):
     mirror.finish.clear()
     remains = Remains()
@@ -122,17 +123,17 @@ def test_a_mirror_that_is_down_is_reported(project, mirror):
 def test_an_unusable_lock_is_named(tmp_path, text, cause):
     (tmp_path / "tool-1.json").write_text(text)
     with pytest.raises(ConfigError, match=rf"INTEGRATION\.LOCK_INVALID.*tool-1.json.*{cause}"):
-        locks.find(Toolchain("tool-1", conda=("tool",)), Settings(native_locks=tmp_path))
+        toolchains.find(Toolchain("tool-1", conda=("tool",)), Settings(native_locks=tmp_path))
 
 
 def test_a_lock_in_format_1_opens(monkeypatch):
-    monkeypatch.setattr(locks, "current_platform", lambda: "linux-64")
+    monkeypatch.setattr(toolchains, "current_platform", lambda: "linux-64")
     settings = Settings(native_locks=Path(__file__).with_name("format-1"))
-    pins = locks.find(Toolchain("stored", conda=("redis-server=7.2",)), settings)
+    pins = toolchains.find(Toolchain("stored", conda=("redis-server=7.2",)), settings)
     assert str(pins) == "redis-server 7.2.11 (lock 42405e529e38)"
 
 
-@pytest.mark.parametrize("path", sorted(locks.SHIPPED.glob("*.json")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(toolchains.SHIPPED.glob("*.json")), ids=lambda path: path.stem)
 def test_shipped_locks_hold_hashes_and_no_addresses(path):
     lock = json.loads(path.read_text())
     entries = lock["jars"] + lock["platforms"].get("linux-64", [])

@@ -11,7 +11,7 @@ from seamkit import eventually
 from seamkit.core.clock import monotonic, pause
 from support.remains import Remains
 
-PROVIDERS = ["native", pytest.param("compose", marks=pytest.mark.docker)]
+PROVIDERS = ["native", pytest.param("compose", marks=[pytest.mark.docker, pytest.mark.slow])]
 CONFIG = """
     [tool.seamkit.services]
     postgres = {}
@@ -70,6 +70,7 @@ def _load():
 )
 @pytest.mark.parametrize("moment", ["starting", "mid_test"])
 @pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.slow
 def test_a_signal_to_the_whole_group_leaves_nothing(project, request, provider, moment, number):
     victim = Victim(project, provider, request)
     getattr(victim, f"wait_until_{moment}")()
@@ -86,6 +87,7 @@ def test_killing_pytest_alone_also_ends_its_helpers(project, request, provider):
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.slow
 def test_the_next_run_sweeps_up_when_the_janitor_was_killed_too(project, request, provider):
     victim = Victim(project, provider, request)
     victim.wait_until_mid_test()

@@ -11,8 +11,8 @@ import pytest
 
 from seamkit import ServiceUnavailable, Toolchain
 from seamkit.config.settings import Settings
-from seamkit.providers.native import locks
-from seamkit.providers.native.maven.versions import order, within
+from seamkit.providers.native import toolchains
+from seamkit.providers.native.maven import order, within
 
 
 def needs(*dependencies):
@@ -91,7 +91,7 @@ def lock(tmp_path):
 
         def jars(coordinates, login="me:p%40ss@"):
             settings = Settings(maven_mirror=f"http://{login}127.0.0.1:{server.server_port}")
-            path = locks.refresh(Toolchain("own", maven=(coordinates,)), tmp_path, settings)
+            path = toolchains.refresh(Toolchain("own", maven=(coordinates,)), tmp_path, settings)
             return json.loads(path.read_text())["jars"]
 
         yield jars

@@ -6,9 +6,10 @@ import psutil
 import pytest
 import redis
 
-from seamkit import Command, ConfigError, HealthTimeout, ServiceUnavailable
+from seamkit import Command, ConfigError, HealthTimeout, ServiceUnavailable, eventually
 from seamkit.config.project import Project
-from seamkit.providers.native import launch
+from seamkit.providers import cleanup
+from seamkit.providers.native.confinement import Confinement
 from seamkit.providers.native.toolchains import Installation
 from seamkit.runtime.run import Run
 from seamkit.services.redis import Redis
@@ -35,6 +36,21 @@ def test_servers_listen_on_loopback_only_and_show_no_password(servers, kind):
     assert process.uids().effective != 0
 
 
+def test_a_run_that_is_about_to_exit_stops_its_server_and_leaves_the_data_to_its_janitor(
+    tmp_path, monkeypatch
+):
+    monkeypatch.delenv("SEAMKIT_STRICT_LEAKS", raising=False)
+    with redis_run(tmp_path) as run:
+        server, folder = psutil.Process(run.lease("redis").server.pid), run.workspace.folder
+        [janitor] = [child for child in psutil.Process().children() if str(folder) in child.cmdline()]
+        run.workspace.defer_removal(run.project.settings)
+        monkeypatch.setattr(cleanup, "clean", lambda _: pytest.fail("the run removed its data itself"))
+    assert not server.is_running()
+    assert not janitor.is_running(), "a child that still works would count as a leak"
+    assert run.leaks == []
+    eventually(lambda: not folder.exists(), timeout=120)
+
+
 def test_each_run_has_a_password_of_its_own(tmp_path, servers):
     with redis_run(tmp_path) as run:
         url = urlsplit(run.server("redis").url)
@@ -47,10 +63,11 @@ def test_a_port_lost_to_another_process_is_replaced(tmp_path, monkeypatch):
     with socket.socket() as squatter:
         squatter.bind(("127.0.0.1", 0))
         taken = squatter.getsockname()[1]
-        ports = iter([taken, launch.free_port()])
-        monkeypatch.setattr(launch, "free_port", lambda: next(ports))
+        ports, take_port = [taken], Confinement.take_port
+        monkeypatch.setattr(Confinement, "take_port", lambda self: ports.pop() if ports else take_port(self))
         with redis_run(tmp_path) as run:
             assert run.lease("redis").port != taken
+        assert not ports
 
 
 def test_a_server_that_exits_is_reported_at_once_with_its_log(tmp_path, monkeypatch):

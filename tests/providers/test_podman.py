@@ -2,7 +2,7 @@
 
 import pytest
 
-from seamkit.providers.compose.podman import is_podman
+from seamkit.providers.docker import is_podman
 
 
 @pytest.fixture(autouse=True)

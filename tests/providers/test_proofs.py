@@ -14,8 +14,7 @@ from seamkit.providers import cleanup
 from seamkit.providers.inspection import send_signal
 from seamkit.providers.workspace import Workspace
 from seamkit.spi import Owner, Server
-from seamkit.spi.owner import start_time
-from seamkit.spi.psutil_private import unmoving_start_time
+from seamkit.spi.owner import start_time, unmoving_start_time
 
 
 @pytest.fixture
@@ -36,11 +35,13 @@ def write_ledger(folder, *entries):
 
 
 @pytest.mark.parametrize(
-    ("later", "boot", "spared"), [(0, {}, False), (1, {}, True), (0, {"boot": "an earlier one"}, True)]
+    ("later", "boot", "spared"),
+    [(0, cleanup.boot_id(), False), (1, cleanup.boot_id(), True), (0, "an earlier one", True)],
+    ids=["same", "later", "earlier boot"],
 )
 def test_a_ledger_kills_only_the_very_process_that_it_names(tmp_path, stranger, later, boot, spared):
     record = {"pid": stranger.pid, "started": start_time(stranger.pid) + later}
-    write_ledger(tmp_path / "run", {"process": record, **boot})
+    write_ledger(tmp_path / "run", {"process": record, "boot": boot})
     cleanup.clean(tmp_path / "run")
     assert survived(stranger) is spared
 

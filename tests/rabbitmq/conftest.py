@@ -4,7 +4,7 @@ from contextlib import suppress
 import pika
 import pytest
 
-from seamkit.services.rabbitmq.management import Management
+from seamkit.services.rabbitmq.admin import Management
 from support.leases import open_lease
 
 

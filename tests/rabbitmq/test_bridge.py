@@ -13,8 +13,7 @@ from pika.exceptions import AMQPConnectionError
 from seamkit import Owner, SeamkitError, Server
 from seamkit.network import sockets
 from seamkit.network.relay import Relay
-from seamkit.services.rabbitmq import ownership
-from seamkit.services.rabbitmq.management import LIVE, management_url, path
+from seamkit.services.rabbitmq.admin import LIVE, management_url, mark_vhost, path
 from support.bridge import bridge
 from support.leases import dead_owner, open_lease, service
 
@@ -54,7 +53,7 @@ def test_only_dead_owners_are_reaped(server, api, lease, tmp_path):
     connected = open_lease(shared, tmp_path, "rabbitmq", elsewhere())
     dead, vanished, starting = dead_owner(), elsewhere(), elsewhere()
     for owner in (dead, vanished, starting):
-        ownership.mark(api, owner.name("shared"), owner, connected=owner is vanished)
+        mark_vhost(api, owner.name("shared"), owner, connected=owner is vanished)
     api.call("PUT", path("users", dead.name("shared")), {"password": "x", "tags": ""})
     gone = {owner.name("shared") for owner in (dead, vanished)}
 
@@ -80,12 +79,13 @@ def test_the_management_address(variables, expected):
     assert management_url(Server("mq", "bridge", variables)) == expected
 
 
+@pytest.mark.slow
 def test_a_sealed_run_finds_the_management_api_at_its_usual_port(server, project):
     def relay(port, name):
         target = ("127.0.0.1", urlsplit(server.variables[name]).port)
         return closing(Relay(sockets.listening(("127.0.0.1", port)), partial(sockets.connect, target)))
 
-    project.configure("[tool.seamkit]\nedition = 2\n[tool.seamkit.services.rabbitmq]")
+    project.configure("[tool.seamkit]\n[tool.seamkit.services.rabbitmq]")
     project.write("test_it.py", "def test_it(rabbitmq):\n    assert rabbitmq.messages('jobs') == []")
     with ExitStack() as stack:
         for port in range(20000, 22000):

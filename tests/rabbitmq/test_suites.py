@@ -82,10 +82,10 @@ DEDICATED_TESTS = """
 """
 
 
+@pytest.mark.slow
 def test_a_celery_worker_keeps_consuming_through_resets(project, server):
     project.configure("""
         [tool.seamkit]
-        edition = 2
 
         [tool.seamkit.services.rabbitmq]
         start = "eager"
@@ -112,10 +112,10 @@ def test_a_native_broker_has_two_loopback_ports_and_no_epmd(server):
         socket.create_connection(("127.0.0.1", int(beam.environ()["ERL_EPMD_PORT"])))
 
 
+@pytest.mark.slow
 def test_a_dedicated_broker(project):
     project.configure("""
         [tool.seamkit]
-        edition = 2
 
         [tool.seamkit.services.mq]
         type = "rabbitmq"

@@ -21,6 +21,7 @@ NEEDS = {
     "workers", [[], pytest.param(["-n", "2"], marks=pytest.mark.soak)], ids=["one", "two"]
 )
 @pytest.mark.parametrize("name", sorted(each.parent.name for each in RECIPES.glob("*/pyproject.toml")))
+@pytest.mark.slow
 def test_the_recipe_passes(project, servers, name, workers):
     plugins, tests = NEEDS[name]
     shutil.copytree(RECIPES / name, project.root, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from seamkit.providers.compose.endpoint import endpoint
+from seamkit.providers.docker import endpoint
 
 ENGINE, CLIENT = "198.51.100.1", "198.51.100.2"  # reserved for documentation
 

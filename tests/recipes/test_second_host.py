@@ -18,7 +18,8 @@ TESTS = f"""
     @pytest.mark.parametrize("run", range(6))
     def test_each_worker_has_a_clean_slice(postgres, redis, run):
         assert socket.gethostname() == "far"
-        assert (postgres.host, redis.host) == ("{NEAR}", "{NEAR}")
+        assert "{NEAR}" in postgres.server.url and "{NEAR}" in redis.server.url
+        assert [name for _, name in socket.if_nameindex() if name == "cable"] == []  # it is sealed
         assert os.environ["DATABASE_URL"] == postgres.url
         assert postgres.rows("insert into notes default values returning id") == [(1,)]
         assert redis.client.incr("count") == 1
@@ -41,6 +42,7 @@ def bridges(hosts, servers, forward):
         yield variables
 
 
+@pytest.mark.slow
 def test_workers_on_a_second_host_take_their_own_leases(project, hosts, bridges, tmp_path, request):
     near, far = hosts
     project.configure(
@@ -63,9 +65,10 @@ def test_workers_on_a_second_host_take_their_own_leases(project, hosts, bridges,
 
     workers = [f"--tx=socket={FAR}:{port}//chdir={checkout.root}" for port in PORTS]
     command = project.pytest_command(*workers, "--dist=load", "-rP")
-    result = project.run(near.command(*command, cwd=project.root), env=bridges)
-    result.assert_outcomes(passed=6)
-    assert result.ret == 0
+    for _ in range(2):  # the far host's processes stay sealed, and serve the next run too
+        result = project.run(near.command(*command, cwd=project.root), env=bridges)
+        result.assert_outcomes(passed=6)
+        assert result.ret == 0
     slices = {tuple(line.split()[1:]) for line in result.outlines if line.startswith("slices")}
     # Not Redis's numbers: a worker that starts late may be given the one that the other has released.
     assert [len(set(column)) for column in zip(*slices, strict=True)] == [2, 2]

@@ -22,6 +22,7 @@ USE = """
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_mypy_accepts_right_use_and_rejects_wrong_use(project, pytestconfig):
     project.write("test_a.py", USE)
     # The cache outlives the test, because mypy reads every driver's types.

@@ -7,7 +7,7 @@ import redis
 
 from seamkit import ConfigError, eventually
 from seamkit.config.project import Project
-from seamkit.runtime.choice import pin_of
+from seamkit.runtime.catalog import pin_of
 from seamkit.runtime.run import Run
 from support.leases import service
 
@@ -86,7 +86,7 @@ def test_a_test_that_wrecks_the_server_does_not_reach_the_next(tmp_path, command
         kept = everything(lease)
         for command in commands:
             lease.client.execute_command(*command.split())
-        assert lease.activity() in ("written", "unknown")
+        assert lease.activity() == "written"
         lease.reset()
         assert everything(lease) == kept
 
@@ -99,10 +99,17 @@ def test_activity(lease):
     assert lease.activity() == "written"
     lease.reset()
     assert (lease.activity(), lease.client.config_get("timeout")) == ("none", {"timeout": "0"})
+    for _ in range(3):  # Each round leaves the same counts.
+        lease.client.set("key", 1)
+        lease.client.config_resetstat()
+        assert (lease.activity(), lease.activity()) == ("written", "none")
+    lease.evidence()
+    assert lease.activity() == "none"
+    assert (lease.client.ping(), lease.activity()) == (True, "read")
     with ThreadPoolExecutor(1) as pool:
         lease.reset()
         reader = pool.submit(lease.client.blpop, "jobs")
-        eventually(lambda: lease.activity() == "read" and lease.client.info()["blocked_clients"], timeout=30)
+        eventually(lambda: lease.activity() == "written", timeout=30)
         lease.reset()
         assert reader.result(30) is None
 

@@ -1,4 +1,5 @@
 import math
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,7 +11,8 @@ import redis
 from seamkit import Command, OracleTimeout, Owner, SeamkitError, eventually
 from seamkit.config.project import Project
 from seamkit.runtime.run import Run
-from seamkit.services.redis import Redis, claims
+from seamkit.services.redis import Redis, ownership
+from seamkit.services.redis.admin import connect, database_url
 from seamkit.services.redis.lease import RedisLease
 from seamkit.spi import LeaseRequest
 from support.leases import dead_owner, service
@@ -43,7 +45,7 @@ def small_server(tmp_path, monkeypatch):
 
 
 def database(server, db):
-    return redis.Redis.from_url(claims.database_url(server.url, db), single_connection_client=True)
+    return redis.Redis.from_url(database_url(server.url, db), single_connection_client=True)
 
 
 def test_32_workers_claiming_at_once_each_get_a_database(servers, leases):
@@ -76,14 +78,14 @@ def test_an_empty_database_that_someone_is_connected_to_is_not_claimed(small_ser
 
 def test_a_claim_is_reaped_only_once_its_lock_and_its_process_are_gone(small_server, leases):
     alive, remote = Owner.current(), replace(Owner.current(), host="another-host")
-    with claims.connect(small_server.url) as admin:
-        claims.claim(admin, alive, may_reap=False)
-        with claims.connect(small_server.url, client_name=claims.lock_name(remote)) as lock:
-            db = claims.claim(lock, remote, may_reap=False)
+    with connect(small_server.url) as admin:
+        ownership.claim(admin, alive, may_reap=False)
+        with connect(small_server.url, client_name=ownership.lock_name(remote)) as lock:
+            db = ownership.claim(lock, remote, may_reap=False)
             with database(small_server, db) as client:
                 client.set("left", 1)
-            assert claims.reap(admin) == []
-        assert eventually(lambda: claims.reap(admin, dry_run=True)) == [f"database {db}"]
+            assert ownership.reap(admin) == []
+        assert eventually(lambda: ownership.reap(admin, dry_run=True)) == [f"database {db}"]
     with pytest.raises(SeamkitError, match="NO_FREE_DATABASE"):
         leases(small_server, may_reap=False)
     lease = leases(small_server)
@@ -129,7 +131,7 @@ def test_oracles(servers, leases):
     ],
 )
 def test_the_bridge_urls_own_database_is_replaced(url, expected):
-    assert claims.database_url(url, 9) == expected
+    assert database_url(url, 9) == expected
 
 
 KILLED = """
@@ -148,13 +150,15 @@ os.kill(os.getpid(), signal.SIGKILL)
 
 def test_a_reaper_deletes_only_the_keys_that_the_killed_run_left(small_server, project):
     db = int(project.run([sys.executable, "-c", KILLED, small_server.url]).outlines[0])
-    with claims.connect(small_server.url) as admin, database(small_server, db) as user:
-        assert eventually(lambda: claims.reap(admin, dry_run=True), timeout=30) == [f"database {db}"]
-        assert claims.count_free(admin) == 2
+    with connect(small_server.url) as admin, database(small_server, db) as user:
+        assert eventually(lambda: ownership.reap(admin, dry_run=True), timeout=30) == [f"database {db}"]
+        assert ownership.count_free(admin) == 2
         user.mset({"customer": "precious", "overwritten": "precious"})
-        assert claims.count_free(admin) == 1
+        assert ownership.count_free(admin) == 1
 
-        assert claims.reap(admin) == [f"the claim on database {db}, but not 2 key(s) in it that may be yours"]
+        assert ownership.reap(admin) == [
+            f"the claim on database {db}, but not 2 key(s) in it that may be yours"
+        ]
 
         assert sorted(user.keys()) == [b"customer", b"overwritten"]
         assert set(admin.info("keyspace")) == {"db0", "db3", f"db{db}"}
@@ -163,8 +167,8 @@ def test_a_reaper_deletes_only_the_keys_that_the_killed_run_left(small_server, p
 def test_with_no_inventory_no_key_is_deleted_even_to_make_room(small_server, leases):
     bridged = replace(small_server, shared=True)
     leases(bridged)
-    with claims.connect(bridged.url) as admin:
-        db = claims.claim(admin, dead_owner(), may_reap=False)
+    with connect(bridged.url) as admin:
+        db = ownership.claim(admin, dead_owner(), may_reap=False)
     with database(bridged, db) as user:
         user.set("customer", "precious")
     with pytest.raises(SeamkitError, match="NO_FREE_DATABASE"):
@@ -208,16 +212,70 @@ def test_a_reader_that_was_waiting_at_the_checkpoint_waits_on(servers, leases):
         assert reader.result(30) == (b"jobs", b"next")
 
 
-def test_activity_tells_writes_from_reads_and_from_another_workers(servers, leases):
+def test_activity_is_this_workers_alone(servers, leases):
     lease, other = leases(servers("redis")), leases(servers("redis"))
     lease.client.set("kept", 1)
     lease.checkpoint()
-    assert (other.activity(), other.activity()) == ("unknown", "none")
-    lease.client.get("kept")
-    assert (lease.activity(), lease.activity()) == ("read", "none")
-    lease.client.set("kept", 2)
-    assert lease.activity() == "written"
+    assert (lease.activity(), other.activity()) == ("none", "none")
+    with redis.Redis.from_url(lease.url) as brief:
+        brief.get("kept")
     other.client.set("theirs", 1)
-    assert lease.activity() == "unknown"
+    assert (lease.activity(), lease.activity(), other.activity()) == ("read", "none", "written")
+    for _ in range(2):
+        lease.client.incr("kept")
+        database(lease.server, 0).config_resetstat()
+        assert lease.activity() == "written"
     lease.reset()
+    lease.evidence()
+    other.client.get("theirs")
     assert lease.activity() == "none"
+    assert (lease.value("kept"), lease.activity()) == ("1", "read")
+
+
+@pytest.mark.parametrize("protocol", [2, 3])
+def test_a_subscriber_hears_only_its_own_worker(servers, leases, protocol):
+    lease, other = leases(servers("redis")), leases(servers("redis"))
+    script = "return redis.call('PUBLISH', ARGV[1], ARGV[2])"
+    with redis.Redis.from_url(lease.url, protocol=protocol) as client, client.pubsub() as subscriber:
+        subscriber.subscribe("news")
+        subscriber.psubscribe("new*")
+        assert [subscriber.get_message(timeout=30)["channel"] for _ in range(2)] == [b"news", b"new*"]
+        assert (other.client.publish("news", "theirs"), other.client.pubsub_channels()) == (0, [])
+        assert other.client.eval(script, 0, "news", "theirs") == 0
+        assert (client.pubsub_channels(), client.pubsub_numsub("news")) == ([b"news"], [(b"news", 1)])
+        texts = [b"$5\r\n" * 50_000, b"by text", b"by digest"]
+        assert client.publish("news", texts[0]) == client.eval(script, 0, "news", texts[1]) == 2
+        assert client.register_script(script + " -- loaded")(args=["news", texts[2]]) == 2
+        heard = [subscriber.get_message(timeout=30) for _ in range(6)]
+        assert [(message["pattern"], message["channel"], message["data"]) for message in heard] == [
+            (pattern, b"news", text) for text in texts for pattern in (None, b"new*")
+        ]
+
+
+def test_scripts_are_each_tests_own_though_the_servers_cache_is_shared(servers, leases):
+    lease, other = leases(servers("redis")), leases(servers("redis"))
+    kept = lease.client.script_load("return 1")
+    lease.checkpoint()
+    digest = lease.client.script_load("return 2")
+    assert (lease.client.evalsha(digest, 0), other.client.script_exists(digest)) == (2, [False])
+    other.client.script_flush()
+    lease.reset()
+    assert lease.client.evalsha(kept, 0) == 1
+    with pytest.raises(redis.exceptions.NoScriptError):
+        lease.client.evalsha(digest, 0)
+
+
+def test_the_gateway_wants_the_password_and_reads_what_is_typed(servers, leases):
+    lease = leases(servers("redis"))
+    for password in (None, "wrong"):
+        with (
+            redis.Redis(lease.host, lease.port, password=password, retry=None) as client,
+            pytest.raises(redis.AuthenticationError),
+        ):
+            client.get("key")
+    with socket.create_connection((lease.host, lease.port)) as typed, typed.makefile("rb") as replies:
+        typed.sendall(f'AUTH {lease.password}\r\nSET key "two words"\r\n'.encode())
+        assert replies.read(10) == b"+OK\r\n" * 2
+    assert lease.value("key") == "two words"
+    large = bytes(range(256)) * 20_000
+    assert lease.client.pipeline().set("large", large).get("large").execute() == [True, large]

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from seamkit.sql.layouts import read_scripts
-from seamkit.sql.scripts import ScriptError
+from seamkit.sql.steps import ScriptError
 
 
 @pytest.fixture
@@ -214,3 +214,70 @@ def test_surrealdb_migrations_go_from_schemas_to_events_to_migrations(read):
         no=("migrations/down/20240101_a.surql", "migrations/definitions/20240101_a.json"),
     )
     assert ran(read(files, suffix=".surql")) == "1 2 3"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("log.xml", "<databaseChangeLog>" + "<a>" * 5000 + "</a>" * 5000 + "</databaseChangeLog>"),
+        ("log.json", '{"databaseChangeLog": ' + "[" * 5000 + "]" * 5000 + "}"),
+        ("log.yaml", "databaseChangeLog: &log\n- changeSet: {changes: *log}"),
+        ("log.yaml", "databaseChangeLog: [\n}"),
+        ("meta/_journal.json", "[" * 100_000),
+    ],
+    ids=["xml", "json", "a yaml alias", "broken yaml", "drizzle"],
+)
+def test_a_changelog_that_is_nested_without_end_is_refused_in_one_line(read, name, text):
+    with pytest.raises(ScriptError) as refusal:
+        read({name: text})
+    assert refusal.value.where == f"m/{name}"
+    assert "\n" not in refusal.value.message
+
+
+def test_goose_fills_in_variables_only_where_it_is_asked_to(read, monkeypatch):
+    monkeypatch.setenv("REGION", "north")
+    monkeypatch.setenv("OWNER", "the environment's")
+    line = "'${REGION:-x} $REGION ${DEPOT_ZONE:-${REGION:1:2}} [${DEPOT_ZONE}] $OWNER $$1'"
+    text = f"-- +goose Up\n{line}\n-- +goose ENVSUB ON\n{line}\n-- +goose ENVSUB OFF\n{line}"
+    [script] = read({"1_a.sql": text}, placeholders={"owner": "ann"})
+    assert script.text.split("\n")[1::2] == [line, "'north north or [] ann $1'", line]
+
+
+@pytest.mark.parametrize("variable", ["${DEPOT_ZONE:?name one}", "${DEPOT_ZONE%x}", "${DEPOT_ZONE", "${}"])
+def test_a_variable_that_goose_would_refuse_is_named(read, variable):
+    with pytest.raises(ScriptError, match=r"1_a\.sql:3.*(DEPOT_ZONE|\$\{\})"):
+        read({"1_a.sql": f"-- +goose Up\n-- +goose ENVSUB ON\nselect {variable}"})
+
+
+@pytest.mark.parametrize(
+    ("files", "wanted"),
+    [
+        ({"1.sql": "-- migrate:up\na;", "2.sql": "-- migrate:up transaction:false\na;"}, [True, False]),
+        ({"1.sql": "-- migrate:up\na;\n-- migrate:down transaction:false"}, [True]),
+        ({"1_a.sql": "-- +goose Up", "2_b.sql": "-- +goose NO TRANSACTION\n-- +goose Up"}, [True, False]),
+        ({"1.sql": "-- +migrate Up", "2.sql": "-- +migrate Up notransaction"}, [True, False]),
+        ({"a.sql": "", "b.sql": "-- depends: a\n-- transactional: false"}, [True, False]),
+        ({"atlas.sum": "", "1.sql": "", "2.sql": "-- atlas:txmode none"}, [True, False]),
+        ({"tern.conf": "", "1_a.sql": "", "2_b.sql": "---- tern: disable-tx ----"}, [True, False]),
+        (
+            {"1_a.up.sql": "a; b", "2_b.up.sql": "a ';'; -- b", "3_c.up.sql": "-- no-transaction"},
+            [True, None, False],
+        ),
+        ({"V1__a.sql": "", "V2__b.sql": "", "V2__b.sql.conf": "executeInTransaction=false"}, [None, False]),
+        (
+            {"1_a/up.sql": "", "2_b/up.sql": "", "2_b/metadata.toml": "run_in_transaction = false"},
+            [True, False],
+        ),
+        ({"a.sql": "--liquibase formatted sql\n--changeset a:1 runInTransaction:false\n"}, [True, False]),
+        ({"deploy/a.sql": "", "sqitch.plan": "a 2024"}, [False]),
+        ({"1.sql": "a; b;"}, [None]),
+    ],
+)
+def test_each_script_says_whether_its_tool_begins_a_transaction(read, files, wanted):
+    assert [script.in_transaction for script in read(files)] == wanted
+
+
+def test_yoyos_settings_make_a_folder_run_in_the_order_of_text(read, tmp_path):
+    (tmp_path / "yoyo.ini").write_text("[DEFAULT]\nsources = %(here)s/m\n")
+    assert ran(read(numbered("10_a.sql", "9_b.sql"))) == "1 2"
+    assert ran(read(numbered("9_b.sql", "10_a.sql"), folder="seeds")) == "1 2"

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from seamkit.config.contracts import PortfolioSettings
+from seamkit.config.settings import PortfolioSettings
 from seamkit.contracts.check import check_partner
 from seamkit.contracts.contract import Contract
 from seamkit.contracts.findings import verdict_of

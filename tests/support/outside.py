@@ -38,8 +38,10 @@ def reply(connection):
 
 
 def receive(listener, port):
-    listener.recv(65536)
+    data, sender = listener.recvfrom(65536)
     arrivals.append(f"udp {port}")
+    if data == b"echo":
+        listener.sendto(data, sender)
 
 
 def resolve(listener, _):

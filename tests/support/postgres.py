@@ -36,10 +36,12 @@ class Leases:
         if sql:
             self.write("schema.sql", sql)
             config["migrations"] = "schema.sql"
+        server = server or self.server
+        # Other tests' databases are on the same server, and most tests want its superuser all the same.
+        if server.provider == "bridge" and "//postgres:" in server.url and "trust_bridge" not in config:
+            config = {"trust_bridge": True, "superuser": True} | config
         service = self.service(**config)
-        request = LeaseRequest(
-            server or self.server, owner or Owner.current(), service.config.export, {}, self._workspace
-        )
+        request = LeaseRequest(server, owner or Owner.current(), service.config.export, {}, self._workspace)
         lease = service.lease(request)
         self._open.append(lease)
         return lease
@@ -59,6 +61,7 @@ class Leases:
 
 @contextmanager
 def turn(lease, **options):
+    lease.activity()  # What the outer test has done to the server so far is not this one's doing.
     lease.begin(TestInfo("test_inner", "correlation", options))
     try:
         yield

@@ -1,9 +1,10 @@
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 
-from seamkit.services.surrealdb.root import Root
+from seamkit import RuleViolation
+from seamkit.services.surrealdb.admin import Root
 from support.leases import open_lease
 
 
@@ -25,6 +26,11 @@ def namespaces(root):
     return lambda: set(root.query("INFO FOR ROOT")[0]["namespaces"])
 
 
+def close(lease):
+    with suppress(RuleViolation):  # These tests make namespaces and users of their own on purpose.
+        lease.close()
+
+
 @pytest.fixture
 def leases(server, project):
     """`leases(seed="seed.surql")` is a lease, with the files of `project`."""
@@ -32,7 +38,7 @@ def leases(server, project):
 
         def lease(on=server, owner=None, **table):
             made = open_lease(on, project.root, "surrealdb", owner, **table)
-            stack.callback(made.close)
+            stack.callback(close, made)
             return made
 
         yield lease

@@ -3,7 +3,7 @@ import pytest
 from seamkit import ConfigError
 from seamkit.config.project import Project
 from seamkit.runtime.run import Run
-from seamkit.services.surrealdb.root import Root
+from seamkit.services.surrealdb.admin import Root
 from support.leases import service
 
 NAMES = "SELECT VALUE name FROM person ORDER BY name"

@@ -6,7 +6,7 @@ from uuid import UUID
 import pytest
 
 from seamkit import OracleFailed, OracleTimeout, SeamkitError
-from seamkit.services.surrealdb import cbor
+from seamkit.services.surrealdb.dialect import encode_cbor
 
 UUID_TEXT = "0190d9df-ac1b-7000-8000-0123456789ab"
 VALUES = {
@@ -63,7 +63,7 @@ def test_ids_and_values_that_python_lacks_can_be_sent_back(leases):
 )
 def test_a_value_that_would_change_on_the_way_is_refused(value, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
-        cbor.encode({"v": value})
+        encode_cbor({"v": value})
 
 
 @pytest.mark.parametrize(

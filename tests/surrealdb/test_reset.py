@@ -1,4 +1,5 @@
 import json
+import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -151,3 +152,29 @@ def test_a_query_cannot_reach_another_namespace(lease, leases):
     with pytest.raises(SeamkitError, match="QUERY_FAILED"):
         leases().query(f"USE NS {lease.namespace} DB test; DELETE person")
     assert lease.query("SELECT VALUE name FROM person") == ["Ada"]
+
+
+WRITES = [
+    "CREATE person SET name = <string> rand::uuid()",
+    "UPDATE person:ada SET name = 'Eve'",
+    "DELETE person",
+    "REMOVE INDEX IF EXISTS by_name ON person",
+    "DEFINE FIELD OVERWRITE age ON person TYPE option<int>",
+    "DEFINE PARAM OVERWRITE $rate VALUE rand::int()",
+    "RETURN sequence::nextval('numbers')",
+    "DEFINE DATABASE IF NOT EXISTS other",
+    "RELATE person:ada->knows->person:ada",
+    "DEFINE FUNCTION OVERWRITE fn::one() { 1 }",
+]
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.soak) for n in range(3, 40))]
+)
+def test_a_reset_undoes_any_program_of_writes(lease, seed):
+    chance = random.Random(seed)
+    before = lease.query(STATE)
+    for statement in chance.choices(WRITES, k=8):
+        lease.query(statement)
+    lease.reset()
+    assert lease.query(STATE) == before

@@ -1,4 +1,5 @@
 import socket
+from contextlib import suppress
 from dataclasses import replace
 
 import psutil
@@ -7,10 +8,10 @@ import pytest
 from seamkit import SeamkitError
 from seamkit.config.project import Project
 from seamkit.runtime.run import Run
-from seamkit.services.surrealdb.root import Root, require_supported
+from seamkit.services.surrealdb.admin import Refused, Root, require_supported
 from seamkit.spi import Server
 from support.bridge import bridge
-from support.leases import dead_owner, service
+from support.leases import dead_owner, open_lease, service
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def test_an_incomplete_bridge_is_explained(url, complaint):
 def test_a_bridge_may_be_a_websocket_url_with_credentials(server, root, leases):
     root.query("DEFINE USER OVERWRITE ops ON ROOT PASSWORD 'p@ss:word' ROLES OWNER")
     address = server.url.removeprefix("http://")
-    lease = leases(on=bridged(URL=f"ws://ops:p%40ss%3Aword@{address}/rpc"))
+    lease = leases(on=bridged(URL=f"ws://ops:p%40ss%3Aword@{address}/rpc"), trust_bridge=True)
     assert (lease.url, lease.ws_url) == (server.url, f"ws://{address}/rpc")
     assert (lease.user, lease.password) == ("ops", "p@ss:word")
 
@@ -129,3 +130,31 @@ def test_a_run_exports_reports_and_cleans_up_whatever_the_proxy_and_clock(projec
     result.stdout.fnmatch_lines(["*ERR_ASYNC_ORACLE_TIMEOUT*", "*invoice: 1 record(s)", "*'total': 12*"])
     assert server.variables["PASSWORD"] not in result.stdout.str()
     assert namespaces() == before
+
+
+def test_on_a_bridge_with_other_data_the_login_reaches_only_its_namespace(server, root, leases):
+    root.query("DEFINE NAMESPACE shop; USE NS shop; DEFINE DATABASE shop; USE DB shop; CREATE cart:1")
+    lease = leases(on=bridged(**server.variables))
+    for _ in range(2):
+        login = {"user": lease.user, "pass": lease.password, "ns": lease.namespace}
+        token = root.endpoint.call("signin", login, headers={}, timeout=30)
+        headers = {"Authorization": f"Bearer {token}", "Surreal-NS": lease.namespace, "Surreal-DB": "test"}
+        assert root.endpoint.query("CREATE mine", {}, headers)
+        for attack in (
+            "REMOVE NAMESPACE shop",
+            "USE NS shop; USE DB shop; DELETE cart",
+            "REMOVE USER root ON ROOT",
+        ):
+            with suppress(Refused):
+                root.endpoint.query(attack, {}, headers)
+        lease.reset()
+    assert len(root.query("USE NS shop; USE DB shop; SELECT * FROM cart")[-1]) == 1
+    root.query("REMOVE NAMESPACE shop")
+
+
+def test_what_a_test_leaves_outside_its_namespace_fails_the_run(server, root, project):
+    lease = open_lease(server, project.root, "surrealdb")
+    root.query("DEFINE NAMESPACE stray")
+    with pytest.raises(SeamkitError, match=r"LEFT_ON_SERVER: tests left the namespace stray"):
+        lease.close()
+    root.query("REMOVE NAMESPACE stray")

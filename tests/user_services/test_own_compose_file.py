@@ -16,6 +16,7 @@ def image(project):
     ]["redis"]["image"]
 
 
+@pytest.mark.slow
 def test_a_service_with_a_one_shot_dependency_runs_confined(project, docker, image):
     volume = docker.volume.create()
     project.write(
@@ -46,6 +47,9 @@ def test_a_service_with_a_one_shot_dependency_runs_confined(project, docker, ima
     project.write("deploy/words.env", "WORD=sesame")
     project.configure(
         """
+        [tool.seamkit]
+        allow_docker = true  # for the test's own look at the container
+
         [tool.seamkit.services.store]
         type = "compose"
         file = "deploy/stack.yaml"
@@ -103,7 +107,8 @@ def own_run(project, services, **settings):
     return Run(Project.from_table(project.root, {"services": tables, **settings}))
 
 
-def test_edition_2_takes_plain_composes_files_names_and_copies_of_its_mounts(project, docker, image):
+@pytest.mark.slow
+def test_it_takes_plain_composes_files_names_and_copies_of_its_mounts(project, docker, image):
     project.write(
         "docker-compose.yml",
         f"""
@@ -136,12 +141,11 @@ def test_edition_2_takes_plain_composes_files_names_and_copies_of_its_mounts(pro
     # seamkit's own server has the name of one of the user's.
     services = {"kv": {}, "redis": {"type": "redis"}}
     table = {
-        "edition": 2,
         "provider": "compose",
         "services": services | {"kv": {"type": "compose", "port": 6379}},
     }
     with Run(Project.from_table(project.root, table)) as run:
-        run.open(services)
+        run.make_leases(services)
         kv = run.lease("kv")
 
         def shell(script, container=kv.server.container):
@@ -164,21 +168,17 @@ def test_edition_2_takes_plain_composes_files_names_and_copies_of_its_mounts(pro
     assert not [each for each in docker.volume.list() if run.owner.run in each.name]
 
 
-def test_edition_1_shares_mounts_and_says_so_unless_the_user_chose(project, docker, image):
-    volumes = "[./data:/kept, ./conf:/conf:ro]"
-    project.write("compose.yaml", f"services: {{kv: {{image: '{image}', volumes: {volumes}}}}}")
-    project.write("compose.override.yaml", "services: {kv: {environment: [A=1]}}")
-    with own_run(
-        project, {"kv": {}, "chosen": {"service": "kv", "file": "compose.yaml", "bind_mounts": "shared"}}
-    ) as run:
-        run.open(run.services)
-        docker.execute(run.lease("kv").server.container, ["touch", "/kept/new"])
-    mounts, override = run.stack.notices
-    assert mounts.startswith(f"seamkit: kv: tests can change {project.root / 'data'}, a writable bind mount")
-    assert override.startswith("seamkit: kv: compose.override.yaml is not read")
-    assert (project.root / "data/new").exists()
+@pytest.mark.slow
+def test_a_mount_is_shared_only_where_the_user_chose_that(project, docker, image):
+    project.write("compose.yaml", f"services: {{kv: {{image: '{image}', volumes: [./data:/kept]}}}}")
+    with own_run(project, {"kv": {}, "chosen": {"service": "kv", "bind_mounts": "shared"}}) as run:
+        run.make_leases(run.services)
+        for key in run.services:
+            docker.execute(run.lease(key).server.container, ["touch", f"/kept/{key}"])
+    assert [path.name for path in (project.root / "data").iterdir()] == ["chosen"]
 
 
+@pytest.mark.slow
 def test_a_list_of_files_is_merged_and_dedicated_copies_share_no_name_or_volume(project, docker):
     project.write("проект/a.yaml", "{volumes: {data: {}}, services: {kv: {image: a, volumes: ['data:/d']}}}")
     project.write("проект/b.yaml", "services: {kv: {image: b}}")

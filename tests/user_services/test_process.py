@@ -84,3 +84,29 @@ def test_one_that_is_never_ready_fails_with_its_log(project, ending, code):
     result = project.pytest()
     result.assert_outcomes(errors=1)
     result.stdout.fnmatch_lines([f"INTEGRATION.{code}*", "*no licence"])
+
+
+@pytest.mark.slow
+def test_a_sweep_restarts_a_process_that_keeps_state(project):
+    project.configure("""
+        [tool.seamkit.services]
+        redis.faults = true
+        stateful = { type = "process", command = "sleep 600", depends_on = ["redis"], restart = true }
+        stateless = { type = "process", command = "sleep 600", depends_on = ["redis"] }
+    """)
+    project.write(
+        "test_it.py",
+        """
+        import contextlib
+        from redis import RedisError
+
+        def test_it(redis, stateful, stateless, fault_sweep):
+            pids = []
+            for fault in fault_sweep(redis):
+                pids.append((stateful.pid, stateless.pid))
+                with fault, contextlib.suppress(RedisError):
+                    redis.client.set("paid", 1)
+            assert [len(set(column)) for column in zip(*pids)] == [3, 1]
+        """,
+    )
+    project.pytest().assert_outcomes(passed=1)

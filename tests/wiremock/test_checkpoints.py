@@ -1,6 +1,11 @@
 """What a wide fixture or a sweep's set-up did lasts through resets, and an idle lease costs nothing."""
 
-from seamkit.services.wiremock import journal, session
+import random
+
+import pytest
+
+from seamkit import SeamkitError
+from seamkit.services.wiremock import activity, reset
 from seamkit.services.wiremock.admin import Admin
 from seamkit.spi import TestInfo
 from support.wiremock import mapping
@@ -18,7 +23,7 @@ def answers(http, lease, *paths):
 def test_checkpoints_form_a_stack_that_outlasts_the_clearing_of_the_server(
     lease_of, admin, http, monkeypatch
 ):
-    monkeypatch.setattr(session, "_SWEEP_AFTER", 1)
+    monkeypatch.setattr(reset, "_SWEEP_AFTER", 1)
     lease = lease_of([mapping("/seed", "seed")], on_unmatched="ignore")
     paths = ["/seed", "/outer", "/inner", "/test"]
     for name in ("outer", "inner"):
@@ -73,6 +78,13 @@ def test_activity_tells_of_each_use_once_and_an_idle_lease_asks_the_server_nothi
     ):
         use()
         assert [lease.activity(), lease.activity()] == ["written", "none"]
+    for look in (lease.requests, lambda: http.get(f"{lease.url}/__admin/mappings")):
+        look()
+        assert [lease.activity(), lease.activity()] == ["read", "none"]
+    assert lease.was_exercised()
+    lease.reset()
+    lease.stub("GET", "/a")
+    assert not lease.was_exercised()
     lease.reset()
     with monkeypatch.context() as patch:
         patch.delattr(Admin, "call")
@@ -81,9 +93,74 @@ def test_activity_tells_of_each_use_once_and_an_idle_lease_asks_the_server_nothi
         assert lease.activity() == "none"
 
 
+def test_neither_a_checkpoint_nor_a_clients_reset_forgives_an_unmatched_request(lease_of, http):
+    lease = lease_of([])
+    for hide in (
+        lambda: http.post(f"{lease.url}/__admin/reset"),
+        lambda: (lease.checkpoint(), lease.reset()),
+    ):
+        http.get(f"{lease.url}/custmers")
+        hide()
+        with pytest.raises(SeamkitError, match=r"(?s)ERR_REQUEST_UNMATCHED.*/custmers"):
+            lease.verify()
+        lease.reset()
+
+
+def write_at_random(rng, lease, http):
+    api = f"{lease.url}/__admin"
+
+    def delete_a_stub():
+        for stub in rng.choices(http.get(f"{api}/mappings").json()["mappings"] or [{"id": "none"}]):
+            http.delete(f"{api}/mappings/{stub['id']}")
+
+    writes = [
+        lambda: lease.stub("GET", path, body=word),
+        lambda: lease.stub("GET", path, body=word, times=2),
+        lambda: lease.fault("GET", path, 503, times=1),
+        lambda: http.post(f"{api}/mappings", json=mapping(path, word, priority=rng.randrange(9))),
+        lambda: lease.stub(mapping(path, word, scenarioName="flow", newScenarioState="three")),
+        lambda: http.get(lease.url + path),
+        lambda: http.get(f"{lease.url}/step"),
+        lambda: http.put(f"{api}/scenarios/flow/state", json={"state": "two"}),
+        lambda: http.post(f"{api}/{rng.choice(['reset', 'scenarios/reset', 'requests/reset'])}"),
+        delete_a_stub,
+    ]
+    for _ in range(8):
+        path, word = rng.choice(["/a", "/b"]), str(rng.random())
+        rng.choice(writes)()
+
+
+def everything(lease, http):
+    """What a client can see. Looking moves scenarios, so a reset must follow."""
+    listed = [http.get(f"{lease.url}/__admin/{kind}").json()[kind] for kind in ("mappings", "requests")]
+    sent = [call.url for call in lease.requests()]
+    shown = answers(http, lease, *["/step", "/a", "/b"] * 3)
+    return listed[0], [event["request"]["url"] for event in listed[1]], sent, shown
+
+
+@pytest.mark.parametrize("programs", [8, pytest.param(200, marks=pytest.mark.soak)])
+def test_a_reset_undoes_any_program_of_writes(lease_of, http, monkeypatch, programs):
+    monkeypatch.setattr(reset, "_SWEEP_AFTER", 20)
+    lease = lease_of([*STEPS, mapping("/a", "seed")], on_unmatched="ignore")
+    for seed in range(programs):
+        rng, dumps = random.Random(seed), []
+        for level in range(3):
+            if level:
+                write_at_random(rng, lease, http)
+                lease.checkpoint()
+            dumps.append(everything(lease, http))
+            lease.reset()
+        while dumps:
+            write_at_random(rng, lease, http)
+            lease.reset()
+            assert everything(lease, http) == dumps.pop(), f"seed {seed}"
+            lease.drop_checkpoint()
+            lease.reset()
+
+
 def test_the_server_does_not_keep_large_bodies(lease_of, admin, http, monkeypatch):
-    monkeypatch.setattr(session, "_SWEEP_AFTER_BYTES", 100_000)
-    monkeypatch.setattr(journal, "_ROOM", 250_000)
+    monkeypatch.setattr(reset, "_SWEEP_AFTER_BYTES", 100_000)
+    monkeypatch.setattr(activity, "_MAX_JOURNAL_BYTES", 250_000)
     lease = lease_of([{"request": {"method": "PUT"}, "response": {}}])
 
     def on_server():

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from seamkit import eventually
-from seamkit.services.wiremock import wire
+from seamkit.services.wiremock import proxy
 from support.wiremock import mapping
 
 TEMPLATED = {"transformers": ["response-template"]}
@@ -151,8 +151,8 @@ def test_continue_is_granted_and_an_upgrade_to_http_2_is_declined(lease_of):
         (b"\x16\x03\x01\x02\x00", b"not TLS"),
         (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"not HTTP/2.0"),
         (b"hello\r\n\r\n", b"not well-formed"),
-        (b"POST / HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % (wire.MAX_BODY + 1), b"must have 0 to"),
-        (b"GET /".ljust(wire.MAX_HEAD, b"a"), b"headers exceed"),
+        (b"POST / HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % (proxy.MAX_BODY + 1), b"must have 0 to"),
+        (b"GET /".ljust(proxy.MAX_HEAD, b"a"), b"headers exceed"),
     ],
     ids=["tls", "http2", "garbage", "body", "head"],
 )

@@ -112,7 +112,7 @@ def test_the_difference_may_be_the_url_or_a_scenarios_state(lease_of, http):
 
 
 def test_an_unmatched_request_warns_once_or_fails_as_asked(lease_of, http):
-    lease = lease_of([mapping("/a")])
+    lease = lease_of([mapping("/a")], on_unmatched="warn")
     http.head(f"{lease.url}/b")
     with pytest.warns(UserWarning, match="ERR_REQUEST_UNMATCHED") as warned:
         lease.verify()

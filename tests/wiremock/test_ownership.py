@@ -5,12 +5,14 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import httpx
 import pytest
 
 from seamkit import SeamkitError, eventually
-from seamkit.services.wiremock import session
+from seamkit.services.wiremock import reset
 from seamkit.services.wiremock.admin import Admin
 from seamkit.spi import Owner
 from support.wiremock import client, mapping, open_lease, service, write_stubs
@@ -133,7 +135,7 @@ def test_a_scenario_that_a_test_added_starts_afresh_in_the_next(lease_of, http):
 
 
 def test_what_tests_leave_on_the_server_does_not_pile_up(lease_of, admin, http, monkeypatch):
-    monkeypatch.setattr(session, "_SWEEP_AFTER", 4)
+    monkeypatch.setattr(reset, "_SWEEP_AFTER", 4)
     lease = lease_of(STEPS)
     left = []
     for _ in range(2):
@@ -183,7 +185,7 @@ def test_only_the_leases_of_dead_or_long_silent_owners_are_reaped(server, admin,
     far, silent = (dataclasses.replace(Owner.current(), host="elsewhere") for _ in range(2))
     leases = [open_lease(server, tmp_path, owner, stubs=".") for owner in (Owner.current(), far, dead)]
     with monkeypatch.context() as patch:
-        patch.setattr("seamkit.services.wiremock.lease_stubs.wall_time", lambda: 1.0)
+        patch.setattr("seamkit.services.wiremock.stubs.wall_time", lambda: 1.0)
         leases.append(open_lease(server, tmp_path, silent, stubs="."))
     http.get(f"{leases[2].url}/step")
     doomed = sorted(f"stubs of {owner.name('partner', '-')}" for owner in (dead, silent))
@@ -206,3 +208,25 @@ def test_closing_ends_the_address_and_its_connections(server, tmp_path):
         assert kept.recv(1) == b""
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection((lease.host, lease.port))
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "/x/../__admin/reset",
+        "/./__admin/reset",
+        "//__admin/reset",
+        "/%5F_admin/reset",
+        "/x/%2e%2e/__admin/reset",
+        "/__admin;a=b/reset",
+        "/x/..;/__admin/reset",
+        "http://127.0.0.1/__admin/reset",
+    ],
+)
+def test_no_spelling_of_the_admin_path_reaches_the_servers_own_api(lease_of, admin, target):
+    theirs = admin.post("/mappings", json={"request": {"url": "/theirs"}, "response": {}}).json()["id"]
+    lease = lease_of([])
+    with closing(HTTPConnection(lease.host, lease.port, timeout=60)) as connection:
+        connection.request("POST", target)
+        assert connection.getresponse().status == 403
+    assert admin.delete(f"/mappings/{theirs}").status_code == 200

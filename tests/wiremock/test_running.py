@@ -83,6 +83,7 @@ def test_the_jvm_starts_from_a_class_data_archive(server):
 
 
 @needs_the_pinned_jar
+@pytest.mark.slow
 def test_a_wiremock_program_on_path_is_used_when_asked(project, server):
     java, *arguments = psutil.Process(server.pid).cmdline()
     jar = arguments[arguments.index("-cp") + 1]
@@ -106,6 +107,7 @@ def test_a_wiremock_program_on_path_is_used_when_asked(project, server):
         project.pytest(env={"PATH": folder}).assert_outcomes(passed=1)
 
 
+@pytest.mark.slow
 def test_a_dedicated_server_at_a_fixed_port_and_in_a_folder_that_is_not_ascii(project):
     shutil.copytree(CLEARING, project.root / "clearing")
     with socket.create_server(("127.0.0.1", 0)) as held:

@@ -1,110 +1,90 @@
-"""`seamkit init`. It only ever adds: a table or file that exists is left as it is."""
+"""`seamkit init`: adds `[tool.seamkit]` to a project. A table that exists is left as it is."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
+from textwrap import wrap
+from typing import Any
 
-from seamkit.adoption import pinning, scaffold
-from seamkit.adoption.proposing.proposal import propose
-from seamkit.adoption.pyproject_file import PyprojectFile
-from seamkit.adoption.reading.project_files import ProjectFiles
-from seamkit.config.extras import install_remedy
+from seamkit.adoption.project_files import ProjectFiles, is_for_tests
+from seamkit.adoption.proposal import propose
+from seamkit.adoption.user_files import PyprojectFile
 from seamkit.config.project import Project
-from seamkit.contracts.partners import find_partners
-from seamkit.core.errors import ConfigError
-from seamkit.gates.seams import propose_seams
+from seamkit.gates.lint.services import ServiceTypes, propose_seams
 from seamkit.runtime.catalog import load_services
 
+#: A seam with more paths than this gets the folders above them.
+_MOST_PATHS = 8
 
-def project_below(root: Path) -> Path | None:
-    """The one sub-folder that has all the tests and a pyproject.toml, which would hide the root's."""
-    if PyprojectFile(root / "pyproject.toml", missing_ok=True).table:
-        return None
-    files = ProjectFiles(root, {})
+
+def find_root(folder: Path) -> Path:
+    """Return the folder whose pyproject.toml gets the table, when `init` is run in `folder`."""
+    for inner, outer in pairwise((folder, *folder.parents)):
+        if (inner / "pyproject.toml").exists() or (inner / ".git").exists() or outer == Path.home():
+            break
+        # A new file here would hide the project's own from uv, and its services from the tests.
+        if PyprojectFile(outer / "pyproject.toml", missing_ok=True).values:
+            return outer
+    if PyprojectFile(folder / "pyproject.toml", missing_ok=True).table:
+        return folder
+    # pytest would never see a table above the project that has all the tests.
+    files = ProjectFiles(folder, {})
     projects = {path.parent for path in files.paths if path.name == "pyproject.toml"}
-    nearest = {next((each for each in test.parents if each in projects), Path()) for test in files.tests}
-    return nearest.pop() if len(nearest) == 1 and Path() not in nearest else None
+    nearest = {next((above for above in test.parents if above in projects), Path()) for test in files.tests}
+    return folder / nearest.pop() if len(nearest) == 1 else folder
 
 
-class Initialiser:
-    """Each step yields lines for the user."""
-
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._pyproject = PyprojectFile(root / "pyproject.toml", missing_ok=True)
-        self._files = ProjectFiles(root, self._pyproject.values)
-
-    @property
-    def _project(self) -> Project:
-        return Project.from_table(self._root, self._pyproject.table or {})
-
-    def configure(self, types: Sequence[str]) -> Iterator[str]:
-        """Add `[tool.seamkit]`, with services of these types or of those that the project suggests."""
-        if self._pyproject.table:
-            load_services(self._project)
-            yield "Kept [tool.seamkit] as it is." + (" Add further services to it by hand." if types else "")
-            return
-        proposal = propose(self._files, types)
-        project = Project.from_table(self._root, proposal.table)
-        load_services(project)
-        seams = propose_seams(project)
-        self._pyproject.add_table(proposal.table | ({"seams": seams} if seams else {}))
-        if keys := ", ".join(draft.key for draft in proposal.drafts):
-            yield f"Added [tool.seamkit] to pyproject.toml, with the fixtures: {keys}. Each value comes from:"
-            yield from proposal.sources()
-        else:
-            yield "Found no sign of a service. Name each one: seamkit init --service TYPE"
-        yield from (f"Note: {note}" for note in proposal.notes)
-
-    def write_compose_files(self) -> Iterator[str]:
-        """Copy the services' compose files into the project."""
-        chosen = (self._pyproject.table or {}).get("compose_dir")
-        folder = Path(chosen or "compose")
-        texts = scaffold.compose_texts(load_services(self._project))
-        for name, text in texts.items():
-            path = self._root / folder / name
-            if not chosen and path.exists() and path.read_bytes() != text.encode():
-                raise ConfigError(
-                    "INTEGRATION.INIT.FILE_EXISTS",
-                    f"{folder / name} exists, and seamkit would take it for its own profile",
-                    remedy="Set compose_dir under [tool.seamkit] to another folder, and run this again.",
-                )
-        for name, text in texts.items():
-            yield self._write(folder / name, text)
-        if not chosen:
-            self._pyproject.set("compose_dir", folder.as_posix())
-
-    def write_flake(self) -> Iterator[str]:
-        """Write a `flake.nix` whose shell has the servers."""
-        yield self._write(
-            Path("flake.nix"), scaffold.flake_text(self._project.settings.services, self._project)
+def configure(files: ProjectFiles, types: Sequence[str]) -> Iterator[str]:
+    """Add services of these types, or those that the tests need. Yield the lines to print."""
+    pyproject = PyprojectFile(files.root / "pyproject.toml", missing_ok=True)
+    existing = pyproject.table or {}
+    # An earlier `init` that found no service may have written `allow_docker` alone.
+    if existing.keys() - {"allow_docker"}:
+        load_services(Project.from_table(files.root, existing))  # Raises if the table is invalid.
+        yield "Kept [tool.seamkit] as it is." + (" Add further services to it by hand." if types else "")
+        return
+    proposal = propose(files, types)
+    project = Project.from_table(files.root, proposal.table)
+    load_services(project)
+    pyproject.add_table(proposal.table | {"seams": _seams(project, files)} | existing, proposal.comment)
+    if keys := ", ".join(draft.key for draft in proposal.drafts):
+        yield f"Added [tool.seamkit] to pyproject.toml, with the fixtures: {keys}. Each value comes from:"
+        yield from (line[:200] for line in proposal.sources())
+    else:
+        yield "Found no service that the tests need. Name each one: seamkit init --service TYPE"
+    for note in dict.fromkeys(proposal.notes):
+        yield from wrap(
+            " ".join(f"Note: {note}".split()), 200, subsequent_indent="  ", break_on_hyphens=False
         )
 
-    def write_workflow(self) -> Iterator[str]:
-        """Write a workflow for GitHub Actions."""
-        project = self._project
-        # A development compose file that was never pinned should not fail the first run.
-        commands = [] if any(pinning.check(pinning.project_files(project))) else ["seamkit pin --check"]
-        commands += ["seamkit contracts check --format github"] if find_partners(project) else []
-        text = scaffold.workflow_text(self._files, [*commands, "pytest --seamkit-coverage"])
-        yield self._write(Path(".github/workflows/seamkit.yaml"), text)
 
-    def missing_extras(self) -> Iterator[str]:
-        """Say how to install the drivers that are missing."""
-        project = self._project
-        needs: dict[str, str] = {"schemathesis": "contracts"} if find_partners(project) else {}
-        for service in load_services(project).values():
-            needs |= service.requires
-        if extras := sorted({extra for module, extra in needs.items() if find_spec(module) is None}):
-            yield install_remedy(*extras)
+def _seams(project: Project, files: ProjectFiles) -> list[dict[str, Any]]:
+    """Return the seams as folders and patterns, so that they also hold the files that are added later."""
+    proposed = propose_seams(project) if project.settings.services else []
+    if owner := ServiceTypes(project).migrations_owner():
+        # A folder of migrations may have none yet.
+        paths = (path for path in files.python if path.match("migrations/*") or path.match("alembic/env.py"))
+        schema = [path for path in paths if not is_for_tests(path)]
+        proposed.append({"paths": schema, "service": owner, "risk": "high", "reason": "Changes the schema"})
+    seams: dict[tuple[str, str], dict[str, Any]] = {}
+    held: set[Path] = set()
+    for seam in sorted(proposed, key=lambda seam: seam["risk"] != "high"):
+        own = seams.setdefault((seam["service"], seam["risk"]), seam | {"paths": set()})["paths"]
+        for path in (path for path in map(Path, seam["paths"]) if held.isdisjoint(path.parents)):
+            own.add(path.parent if path.suffix == ".py" and path.parent.name else path)
+        held |= own if seam["risk"] == "high" else set()
+    return [seam | {"paths": _as_patterns(seam["paths"])} for seam in seams.values() if seam["paths"]]
 
-    def _write(self, name: Path, text: str) -> str:
-        path = self._root / name
-        if path.exists():
-            return f"Kept {name} as it is."
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise ConfigError("INTEGRATION.FILE_UNUSABLE", f"cannot write {name}: {error}") from None
-        return f"Wrote {name}."
+
+def _as_patterns(paths: set[Path]) -> list[str]:
+    """Return a few patterns that hold all the paths."""
+    outermost = {path for path in paths if paths.isdisjoint(path.parents)}
+    # As each application of a Django project has its `migrations`.
+    alike = {path: path.parent.parent / "*" / path.name for path in outermost if len(path.parts) > 1}
+    counts = Counter(alike.values())
+    patterns = {alike[path] if counts[alike.get(path, path)] > 2 else path for path in outermost}
+    depth = max(len(path.parts) for path in patterns)
+    if len(patterns) <= _MOST_PATHS or depth == 1:
+        return sorted(path.as_posix() for path in patterns)
+    return _as_patterns({path.parent if len(path.parts) == depth else path for path in outermost})

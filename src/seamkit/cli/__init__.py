@@ -1,14 +1,23 @@
-"""The `seamkit` command: parse, call, render."""
+"""The `seamkit` command.
 
-import pkgutil
+`build_app` lists every command. A command is a function in one of the other files here: it parses its
+arguments, calls into a lower package and prints the result. Each imports what it needs inside the function,
+so that `seamkit --help` stays quick.
+"""
+
 import sys
-from importlib import import_module
+from collections.abc import Callable
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from seamkit.cli import commands
+from seamkit.cli.adoption import doctor, init, pin
+from seamkit.cli.contracts import register as register_contracts
+from seamkit.cli.gates import gate, lint, quarantine_add, quarantine_list, quarantine_remove, rehearse, report
+from seamkit.cli.run import register as register_run
+from seamkit.cli.servers import down, env, fetch, logs, reap, status, up
 from seamkit.core.errors import SeamkitError
 
 
@@ -22,9 +31,49 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_options)
-    for module in pkgutil.iter_modules(commands.__path__):
-        import_module(f"{commands.__name__}.{module.name}").register(app)
+    command: Callable[..., None]
+    for command in (doctor, gate, init, lint, pin, rehearse, report):
+        app.command()(command)
+    register_run(app)
+    for command in (up, down, status, env, logs):
+        app.command(rich_help_panel="Warm stack")(command)
+    for command in (fetch, reap):
+        app.command(rich_help_panel="Running")(command)
+    register_contracts(app)
+    quarantine = typer.Typer(help="Tests that still run, but do not block.", no_args_is_help=True)
+    quarantine.command("add")(quarantine_add)
+    quarantine.command("remove")(quarantine_remove)
+    quarantine.command("list")(quarantine_list)
+    app.add_typer(quarantine, name="quarantine")
+    _show_flags_bare(app)
     return app
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_flags(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_flags(super().get_params(ctx))
+
+
+def _with_bare_flags(parameters: list[Any]) -> list[Any]:
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
+def _show_flags_bare(app: typer.Typer) -> None:
+    """Typer prints `<bool>` beside each flag, even its own `--help`, as if the flag took a value."""
+    app.info.cls = _Group
+    for command in app.registered_commands:
+        command.cls = _Command
+    for group in app.registered_groups:
+        assert group.typer_instance
+        _show_flags_bare(group.typer_instance)
 
 
 def _print_version(wanted: bool) -> None:

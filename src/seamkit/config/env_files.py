@@ -1,4 +1,7 @@
-"""`.env` and its relatives, which name the developer's own servers."""
+"""Finds and reads `.env` and its relatives, which name the developer's own servers.
+
+It also gives the variables that keep a Python child from loading those addresses.
+"""
 
 import io
 import json
@@ -16,7 +19,7 @@ LOADERS = ("dotenv", "environ", "environs", "envparse", "decouple", "pytest_env"
 _DOTENV = r"\.env([._-].+|rc)?|.+\.env|\.flaskenv|env\.(local|dev|development|test|testing)"
 _NAME = re.compile(rf"{_DOTENV}|settings\.ini")
 _CHILD_SITE = str(Path(__file__).with_name("child_site"))
-_ONLY_SHOWS = re.compile(r"example|sample|template|dist\b|\.tpl")
+_EXAMPLE = re.compile(r"example|sample|template|dist\b|\.tpl")
 _DEPTH = 2
 
 
@@ -26,46 +29,50 @@ def is_env_file(name: str) -> bool:
 
 
 def find_env_files(root: Path) -> list[Path]:
-    """Those in `root`, above it and a little below it. Examples, which nothing loads, are left out."""
-    paths = [path for folder in root.parents for path in _look(folder, 0)] + list(_look(root, _DEPTH))
-    return [path for path in paths if not _ONLY_SHOWS.search(path.name)]
+    """The env files in `root`, above it and a little below it, without examples, which nothing loads."""
+    paths = [path for folder in root.parents for path in _env_files_in(folder, 0)] + list(
+        _env_files_in(root, _DEPTH)
+    )
+    return [path for path in paths if not _EXAMPLE.search(path.name)]
 
 
 def read_env_file(path: Path) -> dict[str, str]:
-    """Its variables, with `${OTHERS}` filled in. What is no assignment is passed over, as loaders do."""
+    """The file's variables, with `${OTHERS}` filled in. Other lines are passed over, as loaders do."""
     with suppress(OSError):
         # An ini file may have a colon for the equals sign.
         text = re.sub(r"(?m)^([ \t]*\w+)[ \t]*:", r"\1=", path.read_text("utf-8-sig", errors="replace"))
-        pairs = [(each.key, each.value) for each in parse_stream(io.StringIO(text)) if each.key]
+        pairs = [(line.key, line.value) for line in parse_stream(io.StringIO(text)) if line.key]
         return {name: value for name, value in resolve_variables(pairs, override=True).items() if value}
     return {}
 
 
-def pinning(values: Mapping[str, str | None]) -> dict[str, str]:
+def child_env_overrides(values: Mapping[str, str | None]) -> dict[str, str]:
     """Variables under which Python children read these values from env files. None takes a line away."""
-    others = [
-        each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each not in ("", _CHILD_SITE)
-    ]
-    return {
-        "PYTHONPATH": os.pathsep.join([_CHILD_SITE, *others]),
-        "SEAMKIT_PINNED_VARIABLES": json.dumps([_DOTENV, values]),
-    }
+    return {**with_child_site(os.environ), "SEAMKIT_PINNED_VARIABLES": json.dumps([_DOTENV, values])}
 
 
-def protected(exports: Mapping[str, str], root: Path) -> dict[str, str]:
-    """`exports` for a child, with their `pinning` where one of the project's files could override them."""
+def with_child_site(variables: Mapping[str, str]) -> dict[str, str]:
+    """The variables under which a Python child starts with child_site/sitecustomize.py."""
+    folders = list(filter(None, variables.get("PYTHONPATH", "").split(os.pathsep)))
+    others = [folder for folder in folders if folder != _CHILD_SITE]
+    return {"PYTHONPATH": os.pathsep.join([_CHILD_SITE, *others]), "SEAMKIT_CHILD_SITE": _CHILD_SITE}
+
+
+def protected_exports(exports: Mapping[str, str], root: Path) -> dict[str, str]:
+    """`exports` for a child, with `child_env_overrides` where an env file could replace them."""
     names = {name.upper() for name in exports}
     files = find_env_files(root) if exports else []
     is_contested = any(name.upper() in names for path in files for name in read_env_file(path))
-    return {**exports, **(pinning(exports) if is_contested else {})}
+    return {**exports, **(child_env_overrides(exports) if is_contested else {})}
 
 
-def _look(folder: Path, depth: int) -> Iterator[Path]:
-    # As cookiecutter-django has them.
-    yield from filter(Path.is_file, folder.glob(".envs/*/.*")) if depth else ()
+def _env_files_in(folder: Path, depth: int) -> Iterator[Path]:
+    # cookiecutter-django keeps its env files in .envs.
+    if depth:
+        yield from filter(Path.is_file, folder.glob(".envs/*/.*"))
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             if is_env_file(entry.name) and entry.is_file():
                 yield Path(entry)
             elif depth and entry.name != "node_modules" and entry.name[0] != "." and entry.is_dir():
-                yield from _look(Path(entry), depth - 1)
+                yield from _env_files_in(Path(entry), depth - 1)

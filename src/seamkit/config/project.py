@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seamkit.config.editions import with_defaults
 from seamkit.config.settings import Settings
 from seamkit.config.validation import invalid, validate
 from seamkit.core.errors import ConfigError
@@ -19,11 +18,14 @@ _FOLDERS = ("native_locks", "cache_dir", "state_dir", "compose_dir")
 
 @dataclass(frozen=True)
 class Project:
+    """The folder that holds pyproject.toml, and the checked `[tool.seamkit]` of that file."""
+
     root: Path
     settings: Settings
 
     @classmethod
     def from_table(cls, root: Path, table: Mapping[str, Any]) -> "Project":
+        """Check the table, and raise `ConfigError` where it is wrong."""
         if sys.platform == "win32":
             raise ConfigError(
                 "INTEGRATION.PLATFORM_UNSUPPORTED",
@@ -39,7 +41,7 @@ class Project:
         except ConfigError as error:
             raise _blame_variables(error) from None
         folders = {name: root / path.expanduser() for name in _FOLDERS if (path := getattr(settings, name))}
-        return cls(root, with_defaults(settings.model_copy(update=folders), settings.edition))
+        return cls(root, settings.model_copy(update=folders))
 
     @classmethod
     def find(cls, start: Path | None = None, *, required: bool = True) -> "Project":
@@ -53,6 +55,13 @@ class Project:
                 remedy="Run `seamkit init` in the project's root.",
             )
         return cls.from_table(*(found or (start, {})))
+
+    @property
+    def repository(self) -> Path:
+        """The top of the git repository that holds the project. Without one, the project's root."""
+        # A repository in the home folder is for the user's own settings.
+        above = (folder for folder in self.root.parents if str(folder) != os.environ.get("HOME"))
+        return next((folder for folder in (self.root, *above) if (folder / ".git").exists()), self.root)
 
     def artifacts(self) -> Path:
         """The folder for reports and evidence. It is made on first use, and git ignores it."""

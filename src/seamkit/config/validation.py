@@ -1,19 +1,28 @@
-"""Turns a validation failure into one message that names the key and the nearest valid one."""
+"""Checks a table of settings. A failure is one message that names the key and the nearest valid one."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any, TypeVar, get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from seamkit.core.errors import ConfigError
+
+
+class Section(BaseModel):
+    """The base of every table under `[tool.seamkit]`."""
+
+    # Validators are built on first use, so that a pytest run pays only for the tables it has.
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, coerce_numbers_to_str=True)
+
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 def invalid(cause: str, remedy: str = "") -> ConfigError:
+    """The error for a setting that cannot be used."""
     return ConfigError("INTEGRATION.CONFIG_INVALID", cause, remedy=remedy)
 
 

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from seamkit.contracts.findings import Trail
-from seamkit.contracts.limits import MAX_DEPTH, Unreadable, too_deep
+from seamkit.config.limits import MAX_DEPTH, Unreadable, too_deep
+from seamkit.config.yaml_reader import Trail
 
 _TOKEN = re.compile(
     r"""(?:[ \t\r\n]+|//[^\r\n]*|/\*.*?\*/)*+
@@ -19,13 +19,15 @@ _DEEPEST_LINE = 8
 
 
 class Parser:
-    """After `parse`, `lines` has the line of each value near the top.
+    """Parses one text. Afterwards, `lines` has the line of each value near the top.
 
     A broken item of the list under the top-level key `recover_in` becomes its `Unreadable`.
     """
 
-    def __init__(self, text: str, recover_in: str | None = None) -> None:
-        self.lines: dict[Trail, int] = {}
+    def __init__(
+        self, text: str, recover_in: str | None = None, lines: dict[Trail, int] | None = None
+    ) -> None:
+        self.lines = {} if lines is None else lines
         self._text = text
         self._recover_in = (recover_in,)
         self._token = ""
@@ -118,13 +120,16 @@ class Parser:
         """Move to the start of the next item, if there is one."""
         depth = 0
         while self._token:
-            depth += (self._token in ("{", "[")) - (self._token in ("}", "]"))
+            if self._token in ("{", "["):
+                depth += 1
+            elif self._token in ("}", "]"):
+                depth -= 1
             self._advance()
             if depth <= 0:
                 return (self._advance() if self._token == "," else self._token) == "{"
         return False
 
 
-def loads(text: str) -> Any:
-    """The value of a text. Raises `Unreadable`."""
-    return Parser(text).parse()
+def loads(written: object) -> Any:
+    """The value of a text. A mapping may also hold the value itself. Raises `Unreadable`."""
+    return Parser(written).parse() if isinstance(written, str) else written

@@ -1,41 +1,105 @@
-"""Renders the results of a check as text, JSON, JUnit XML or GitHub annotations."""
+"""The results of a contract check, and their output as text, JSON, JUnit XML or GitHub annotations."""
 
 import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from seamkit.contracts.error_stubs import MISSING_ERROR_STUBS
-from seamkit.contracts.findings import ContractFinding, verdict_of
-from seamkit.contracts.results import Located, PartnerResult
-from seamkit.core.github import annotation
+from seamkit.contracts.findings import MISSING_ERROR_STUBS, NOT_JUDGED, ContractFinding, Verdict, verdict_of
+from seamkit.contracts.partners import Partner, Stub
+from seamkit.core.findings import as_annotation
 from seamkit.core.terminal import json_without_commands, printable
 
-Results = Sequence[PartnerResult]
+#: A finding, after its file and line.
+Located = tuple[Path, int, ContractFinding]
 FORMAT_VERSION = 1
+_UNCHECKED_ADVICE = (
+    "What could not be checked does not pass. --live checks templates. "
+    "Review the rest, and then waive it or accept it with --update-baseline."
+)
+
+
+@dataclass(frozen=True)
+class StubResult:
+    """The findings about one stub."""
+
+    stub: Stub
+    findings: tuple[ContractFinding, ...]
+    #: The operation that it was checked against, as `GET /pets/{id}`.
+    operation: str | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        """The verdict: "ok", "drift" or "unchecked"."""
+        return verdict_of(self.findings)
+
+
+@dataclass(frozen=True)
+class PartnerResult:
+    """The findings about one partner's stubs and spec."""
+
+    partner: Partner
+    stubs: tuple[StubResult, ...]
+    #: Findings about the spec, a whole operation or a test's traffic, not about one stub.
+    findings: tuple[ContractFinding, ...] = ()
+    #: How many changes to the spec concern nothing that is used. None where no older spec was compared.
+    unused_changes: int | None = None
+    #: How many findings the baseline has taken away.
+    in_baseline: int = 0
+    #: Whether a comparison knew what the whole suite sends.
+    has_whole_run: bool = True
+
+    @property
+    def failed(self) -> bool:
+        """Whether there is an error, or something unchecked that nobody has accepted."""
+        return any(finding.blocks for _, _, finding in self.located())
+
+    def of_stub(self, checked: StubResult) -> list[Located]:
+        """The findings about one stub, each with its file and line."""
+        path = self.partner.folder / "mappings" / checked.stub.file
+        return [(path, checked.stub.line_of(finding), finding) for finding in checked.findings]
+
+    def of_spec(self) -> list[Located]:
+        """The findings that concern no stub. One without a file is put at the spec's first line."""
+        return [
+            (Path(finding.path or self.partner.spec), finding.line or 1, finding) for finding in self.findings
+        ]
+
+    def located(self) -> Iterator[Located]:
+        """All findings, each with its file and line."""
+        for checked in self.stubs:
+            yield from self.of_stub(checked)
+        yield from self.of_spec()
+
+
+Results = Sequence[PartnerResult]
 
 
 def render(results: Results, style: str, *, details: bool = False) -> str:
-    """`style` is text, github, json or junit. The last two always have the details."""
-    if style in ("json", "junit"):
-        return as_json(results) if style == "json" else as_junit(results)
+    """Format the results as text, github, json or junit. The last two always have the details."""
+    if style == "json":
+        return as_json(results)
+    if style == "junit":
+        return as_junit(results)
     found = list(shown(results, details=details))
     lines = map(_annotation if style == "github" else _describe, found)
-    return "\n".join([*lines, *_unused(results), _summary(results, found)])
+    needs_advice = style == "text" and any(finding.unchecked and finding.blocks for _, _, finding in found)
+    advice = [_UNCHECKED_ADVICE] if needs_advice else []
+    return "\n".join([*lines, *_unused(results), *advice, _summary(results, found)])
 
 
 def shown(results: Results, *, details: bool = False) -> Iterator[Located]:
-    """Every finding. Without `details`, a partner's missing error stubs are one."""
+    """The findings to print. Without `details`, a partner's missing error stubs become one finding."""
     for result in results:
-        gaps = [each for each in result.findings if each.code == MISSING_ERROR_STUBS]
-        if details or not gaps[1:]:
+        gaps = [finding for finding in result.findings if finding.code == MISSING_ERROR_STUBS]
+        if details or len(gaps) < 2:
             yield from result.located()
             continue
-        yield from (each for each in result.located() if each[2].code != MISSING_ERROR_STUBS)
+        yield from (located for located in result.located() if located[2].code != MISSING_ERROR_STUBS)
         message = (
             f"{len(gaps)} operations of {result.partner.key} lack error stubs: "
             "`seamkit contracts check --details` lists them, and `seamkit contracts scaffold` writes them"
@@ -44,13 +108,15 @@ def shown(results: Results, *, details: bool = False) -> Iterator[Located]:
 
 
 def as_json(results: Results) -> str:
-    """The report for programs."""
+    """The report that `--format json` prints."""
     stubs = [
         {
             "file": checked.stub.file,
             "index": checked.stub.index,
             "verdict": checked.verdict,
-            "findings": [_fields(each) | {"line": checked.stub.line_of(each)} for each in checked.findings],
+            "findings": [
+                _fields(finding) | {"line": checked.stub.line_of(finding)} for finding in checked.findings
+            ],
             "partner": result.partner.key,
             "operation": checked.operation,
         }
@@ -58,11 +124,13 @@ def as_json(results: Results) -> str:
         for checked in result.stubs
     ]
     others = [
-        _fields(each) | {"partner": result.partner.key} for result in results for each in result.findings
+        _fields(finding) | {"partner": result.partner.key}
+        for result in results
+        for finding in result.findings
     ]
     report = {"version": FORMAT_VERSION, "stubs": stubs, "findings": others}
     if unused := {
-        each.partner.key: each.unused_changes for each in results if each.unused_changes is not None
+        result.partner.key: result.unused_changes for result in results if result.unused_changes is not None
     }:
         report["unused_changes"] = unused
     return json_without_commands(json.dumps(report, indent=1))
@@ -88,11 +156,16 @@ def _add_case(suite: ElementTree.Element, name: str, found: list[Located]) -> No
     case = ElementTree.SubElement(suite, "testcase", classname=suite.attrib["name"], name=printable(name))
     findings = [finding for _, _, finding in found]
     tag = {"drift": "failure", "unchecked": "skipped", "ok": "system-out"}[verdict_of(findings)]
+    if any(finding.blocks for finding in findings):
+        tag = "failure"
     if findings:
         detail = ElementTree.SubElement(case, tag)
         detail.text = "\n".join(map(_describe, found))
         if tag != "system-out":
-            gravest = min(findings, key=lambda each: (each.severity != "error", not each.unchecked))
+            gravest = min(
+                findings,
+                key=lambda finding: (finding.severity != "error", not finding.blocks, not finding.unchecked),
+            )
             detail.set("message", printable(f"{gravest.code}: {gravest.message}"))
 
 
@@ -105,7 +178,7 @@ def _describe(found: Located) -> str:
 
 def _annotation(found: Located) -> str:
     path, line, finding = found
-    return annotation(finding.severity, path, line, finding.code, _message(finding))
+    return as_annotation(finding.placed(path, line), Path(), _message(finding))
 
 
 def _message(finding: ContractFinding) -> str:
@@ -120,15 +193,21 @@ def _fields(finding: ContractFinding) -> dict[str, Any]:
     fields = {key: getattr(finding, key) for key in ("code", "severity", "message", "pointer")}
     if finding.old_pointer:
         fields["old_pointer"] = finding.old_pointer
-    if finding.place:
-        fields |= {"path": os.path.relpath(finding.place[0]), "line": finding.place[1]}
+    if finding.path:
+        fields |= {"path": os.path.relpath(finding.path), "line": finding.line}
     return fields
 
 
 def _unused(results: Results) -> Iterator[str]:
-    for each in results:
-        if each.unused_changes is not None:
-            yield printable(f"{each.partner.key}: {each.unused_changes} change(s) to what is not used")
+    for result in results:
+        if (count := result.unused_changes) is None:
+            continue
+        text = f"{count} change(s) to what is not used"
+        if any(finding.code == NOT_JUDGED for finding in result.findings):
+            text = f"{count} other change(s) concern no stub; no whole run shows what the tests use"
+        elif count and not result.has_whole_run:
+            text += " by a stub; no whole run shows what the tests use"
+        yield printable(f"{result.partner.key}: {text}")
 
 
 def _summary(results: Results, found: Sequence[Located]) -> str:

@@ -9,31 +9,28 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from seamkit.config.contracts import PortfolioSettings
+from seamkit.config.settings import PortfolioSettings
+from seamkit.contracts import media
+from seamkit.contracts.check import ErrorStubCoverage
 from seamkit.contracts.contract import Contract
-from seamkit.contracts.error_stubs import ErrorStubCoverage
+from seamkit.contracts.documents import Documents, Node
 from seamkit.contracts.findings import ContractFinding
-from seamkit.contracts.live.examples import example_of
-from seamkit.contracts.mappings.replies import status_of
-from seamkit.contracts.partners import Partner
-from seamkit.contracts.schemas import shapes
-from seamkit.contracts.spec.documents import Documents, Node
-from seamkit.contracts.spec.operations import Content, Operation, parameter
-from seamkit.contracts.stubs import load_stubs
-from seamkit.contracts.traffic import media
-from seamkit.contracts.traffic.responses import carries_body
-from seamkit.contracts.urls.forms import URL_KEYS, url_form
+from seamkit.contracts.mappings import status_of
+from seamkit.contracts.operations import PATH_VARIABLE, Content, Operation, parameter
+from seamkit.contracts.partners import DEFAULT_PRIORITY, Partner, load_stubs
+from seamkit.contracts.routing import URL_KEYS, gateway_path, url_form
+from seamkit.contracts.sample_values import example_of
+from seamkit.contracts.schema_walker import keyword_of
+from seamkit.contracts.traffic_checks import carries_body
 from seamkit.core.errors import ConfigError
 
 #: An error stub answers while this scenario is in the state of its status.
 SCENARIO = "errors"
-_SLOT = re.compile(r"\{([^}]*)\}")
-_DEFAULT_PRIORITY = 5
 
 
 @dataclass(frozen=True)
 class Step:
-    """What became of one file or stub."""
+    """One line of the command's output: a file that was written, or a stub that was not."""
 
     message: str
     #: The file, if one was written.
@@ -51,7 +48,7 @@ class Scaffold:
         #: For each operation that has a stub for a success: the URL by which the application reaches it.
         self._urls: dict[Operation, dict[str, Any]] = {}
         self._first_priority = 1
-        for stub in (each for each in load_stubs(partner.folder) if not each.problem):
+        for stub in (stub for stub in load_stubs(partner.folder) if not stub.problem):
             outcome = contract.examine(stub.mapping, partner.folder / "__files")
             if outcome.operation:
                 status, priority = status_of(stub.mapping), stub.mapping.get("priority")
@@ -64,14 +61,16 @@ class Scaffold:
     def select(self, names: Sequence[str]) -> list[Operation]:
         """The operations with these operationIds, paths, or methods and paths."""
         known: dict[str, list[Operation]] = {}
-        for each in self._contract.operations:
-            for name in filter(None, (each.node.get("operationId"), each.label, each.path)):
-                known.setdefault(str(name), []).append(each)
+        for operation in self._contract.operations:
+            for name in filter(None, (operation.node.get("operationId"), operation.label, operation.path)):
+                known.setdefault(str(name), []).append(operation)
         chosen = []
         for name in names:
             method, space, path = name.partition(" ")
             if not (found := known.get(name) or known.get(f"{method.upper()}{space}{path.strip()}")):
-                nearest = "".join(f" Did you mean {each!r}?" for each in get_close_matches(name, known, n=1))
+                nearest = "".join(
+                    f" Did you mean {close!r}?" for close in get_close_matches(name, known, n=1)
+                )
                 raise ConfigError(
                     "INTEGRATION.CONTRACTS.USAGE",
                     f"{self._partner.spec.name} has no operation {name!r}.{nearest}",
@@ -86,9 +85,11 @@ class Scaffold:
             if operation in self._urls:
                 yield Step(f"{operation.label} has a stub already")
             else:
-                yield from self._write(operation, "", [_success_status(operation)])
-        for operation in (chosen or list(self._coverage.stubbed)) if errors else ():
-            yield from self._write(operation, "-errors", self._coverage.missing(operation))
+                successes = (status for status in operation.statuses if re.fullmatch(r"[23]\d\d", status))
+                yield from self._write(operation, "", [min(map(int, successes), default=200)])
+        if errors:
+            for operation in chosen or list(self._coverage.stubbed):
+                yield from self._write(operation, "-errors", self._coverage.missing(operation))
 
     def _write(self, operation: Operation, suffix: str, statuses: Sequence[int]) -> Iterator[Step]:
         mappings = []
@@ -99,14 +100,13 @@ class Scaffold:
                 yield Step(f"no valid {status} stub could be made for {operation.label}: {made}", failed=True)
         if mappings:
             stem = "-".join(re.findall(r"[a-z0-9]+", operation.label.lower()))[:100] + suffix
-            path = _create(
-                self._partner.folder / "mappings", stem, {"mappings": mappings} if suffix else mappings[0]
-            )
-            answers = ", ".join(str(each["response"]["status"]) for each in mappings)
+            document = {"mappings": mappings} if suffix else mappings[0]
+            path = _create(self._partner.folder / "mappings", stem, document)
+            answers = ", ".join(str(mapping["response"]["status"]) for mapping in mappings)
             yield Step(f"{operation.label} answers {answers}", path)
 
     def _valid_mapping(self, operation: Operation, status: int) -> dict[str, Any] | str:
-        """The first candidate that passes the check with the fewest remarks, or why the last one fails."""
+        """Return the valid candidate with the fewest warnings, or else why the last one fails."""
         mapping: dict[str, Any] = {"name": f"{status} for {operation.label}"}
         if status >= 400:
             mapping |= {
@@ -114,9 +114,9 @@ class Scaffold:
                 "scenarioName": SCENARIO,
                 "requiredScenarioState": str(status),
             }
-        elif slots := len(_SLOT.findall(operation.path)):
+        elif slots := len(PATH_VARIABLE.findall(operation.path)):
             # `/pets/{id}` must give way to `/pets/mine`.
-            mapping["priority"] = _DEFAULT_PRIORITY + slots
+            mapping["priority"] = DEFAULT_PRIORITY + slots
         mapping["request"] = {"method": operation.method, **self._url(operation)}
         content = operation.response(status)
         tag = {} if content or status < 400 else {"metadata": {"seamkit": {"injected_fault": True}}}
@@ -127,39 +127,32 @@ class Scaffold:
             findings = self._contract.check_stub(candidate)
             if not findings:
                 return candidate
-            if not (errors := [each for each in findings if each.severity == "error"]):
+            if not (errors := [finding for finding in findings if finding.severity == "error"]):
                 passing.append((len(findings), candidate))
-        return min(passing, key=lambda each: each[0])[1] if passing else errors[0].message
+        return min(passing, key=lambda pair: pair[0])[1] if passing else errors[0].message
 
     def _url(self, operation: Operation) -> dict[str, str]:
-        path = "/" + re.split(r"\{[?&]|[?#]", operation.path)[0].removeprefix("/")
-        path = self._prefix(operation) + path
+        path = f"{self._prefix(operation)}/{operation.bare_path.removeprefix('/')}"
         if "{" not in path:
             return {"urlPath": path}
         # WireMock's templates take only word characters in a name, and no name twice.
-        names = [re.sub(r"\W", "_", each) or "id" for each in _SLOT.findall(path)]
+        names = [re.sub(r"\W", "_", slot) or "id" for slot in PATH_VARIABLE.findall(path)]
         unique = iter(name if names.count(name) == 1 else f"{name}{at}" for at, name in enumerate(names))
-        return {"urlPathTemplate": _SLOT.sub(lambda _: f"{{{next(unique)}}}", path)}
+        return {"urlPathTemplate": PATH_VARIABLE.sub(lambda _: f"{{{next(unique)}}}", path)}
 
     def _prefix(self, operation: Operation) -> str:
-        """What the partner's stubs have before the spec's paths; with none, the gateway and the base path."""
+        """The prefix that existing stubs put before the spec's paths, or else gateway and base path."""
         for known, request in sorted(self._urls.items(), key=lambda pair: pair[0] is not operation):
             if any(key in request for key in URL_KEYS) and known.bases == operation.bases:
                 routes = self._contract.router.routes(url_form(request))
-                template = next((each.template for each in routes if each.operation is known), "")
+                template = next((route.template for route in routes if route.operation is known), "")
                 if template.endswith(known.path):
                     return template.removesuffix(known.path)
-        gateway = f"/{self._partner.strip_prefix.strip('/')}".rstrip("/")
-        return gateway + next(iter(operation.bases), "")
-
-
-def _success_status(operation: Operation) -> int:
-    listed = sorted(int(each) for each in operation.statuses if re.fullmatch(r"[23]\d\d", each))
-    return listed[0] if listed else 200
+        return gateway_path(self._partner.strip_prefix) + next(iter(operation.bases), "")
 
 
 def _responses(operation: Operation, status: int, content: Content | None) -> Iterator[dict[str, Any]]:
-    """Candidates: with the spec's own examples, and then with ever plainer values."""
+    """Yield candidate responses: first with the spec's examples, then with ever plainer values."""
     documents = operation.documents
     if content is None:
         yield {"status": status}
@@ -185,10 +178,10 @@ def _responses(operation: Operation, status: int, content: Content | None) -> It
 
 def _examples(documents: Documents, content: Content, name: str) -> Iterator[Any]:
     described, schema = content.node["content"][name], content.schemas[name]
-    named = [documents.follow(each)["value"] for each in described["examples"].members().values()]
-    own = Node(shapes.keyword(documents, schema, "example"))
+    named = [documents.follow(example)["value"] for example in described["examples"].members().values()]
+    own = Node(keyword_of(documents, schema, "example"))
     given = (described["example"], *named[:3], content.node["examples"][name], own)
-    yield from (each.value for each in given if each.value is not None)
+    yield from (example.value for example in given if example.value is not None)
     if schema.value is None:
         yield ""
         return

@@ -1,14 +1,16 @@
 """Finds what looks like a credential in other programs' text: headers, JSON, forms, XML and SQL."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 Span = tuple[int, int]
 
-# The end of a name. Matching begins here, not at the name's start, which keeps the search linear.
+# The one list of secret names, for evidence and for contract findings.
+# Each is the end of a name. Matching begins there, not at the name's start, which keeps the search linear.
 _NAME = (
-    r"(?:pass(?:word|wd|phrase|code)|pwd|secret|token|signature|credentials?|authorization|cookie"
-    r"|session[-_]?id|client_assertion|\bx-(?!idem)[a-z]+-key|(?<![a-z])(?:auth|pass|otp|cvv|jwt|sig)"
+    r"(?:pass(?:words?|wd|phrase|code)|pwd|secrets?|token|signature|credentials?|authorization|cookie"
+    r"|(?:api|access|refresh|auth)[-_]?tokens"
+    r"|session[-_]?id|client_assertion|\bx-(?!idem)[a-z]+-key|(?<![a-z])(?:auth|pass|otp|cv[vc]|jwt|sig)"
     r"|(?:api|access|private|subscription|auth|client|signing|encryption|license"
     r"|account|functions?|master|app|application|secret)[-_]?keys?)"
     r"(?:[-_]?(?:hash|digest|confirm[a-z]*|value|plain|string|base|\d{1,3}))?"
@@ -39,14 +41,37 @@ _PATTERNS = [
     r"\b(eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*|(?:[sr]k_live|whsec|gh[pousr]|github_pat)_\w{12,}|xox[abp]-[\w-]{12,})",
     r"PRIVATE KEY-----([\w+/=\s\\]{40,})",
 ]
-_INSERT = r"insert\s+into\s+[^\s(]+\s*\(([^()]*)\)\s*values\s*"
-_ROW_PART = r"'(?:[^']|'')*'|[(),]|[^'(),]+"
+_INTO = (
+    r"\b(?:insert|replace)\s+(?:(?:low_priority|delayed|high_priority|ignore|into)\s+){0,3}"
+    r"""((?:"[^"\n]{0,200}"|`[^`\n]{0,200}`|[^\s("`]){1,200}+)"""
+)
+_ALIAS = r"(?:\s+as\s+\w+)?"
+_VALUES = r"\s*(?:overriding \w+ value\s+)?values?\b\s*"
+_INSERT = rf"{_INTO}{_ALIAS}\s*\(([^()]*)\){_VALUES}"
+_SET_ROW = r"\bset\s*\(([^()]*)\)\s*=\s*"
+# A backslash escapes a quote in MySQL, and not in Postgres: what follows the quote tells which it is.
+_ROW_PART = r"""'(?:\\'(?!\s*[,)])|\\\\|[^']|'')*+'|"(?:\\.|[^"\\]|"")*+"|[(),]|[^'"(),]+"""
 # How far after a statement the server's log gives its parameters.
 _PARAMETERS_WITHIN = 20_000
 
 
+def is_secret_name(name: str) -> bool:
+    """Whether a field, column or header of this name holds a credential."""
+    return re.search(rf"(?i){_NAME}\W*$", name) is not None
+
+
+def with_column_names(text: str, columns_of: Callable[[str], Sequence[str]]) -> str:
+    """Give each INSERT that names no columns those of its table, so that its credentials can be found."""
+
+    def named(insert: re.Match[str]) -> str:
+        columns = [re.sub("[(),]", "_", name) for name in columns_of(insert[1])]
+        return f"{insert[0]} ({', '.join(columns)})" if columns else insert[0]
+
+    return re.sub(rf"(?i){_INTO}{_ALIAS}(?={_VALUES})", named, text)
+
+
 def credentials_in(text: str) -> Iterator[Span]:
-    """Where each one's value stands. Spans may overlap."""
+    """Where the value of each credential stands in the text. Spans may overlap."""
     after_name, before_header = re.compile(_AFTER_NAME, re.IGNORECASE), re.compile(_BEFORE_HEADER)
     for name in re.finditer(rf"(?i){_NAME}(?![\w-])", text):
         if not (value := after_name.match(text, name.end())):
@@ -63,27 +88,27 @@ def credentials_in(text: str) -> Iterator[Span]:
 
 
 def _inserted(text: str) -> Iterator[Span]:
-    """The values that an INSERT gives to columns with a credential's name."""
-    for insert in re.finditer(_INSERT, text, re.IGNORECASE):
-        columns = [each.strip(' \t\n"`') for each in insert[1].split(",")]
-        secret = {index for index, name in enumerate(columns) if re.search(f"(?i){_NAME}$", name)}
+    """The values that an INSERT, or `SET (a, b) = (...)`, gives to columns with a credential's name."""
+    for insert in re.finditer(f"{_INSERT}|{_SET_ROW}", text, re.IGNORECASE):
+        names = (insert[2] or insert[3] or "").split(",")
+        secret = {index for index, name in enumerate(names) if is_secret_name(name)}
         depth = index = 0
         for part in re.compile(_ROW_PART).finditer(text, insert.end()) if secret else ():
             if part[0] in "()":
                 depth += 1 if part[0] == "(" else -1
-                index *= depth > 0
+                index = index if depth > 0 else 0
             elif part[0] == ",":
-                index += depth == 1
-            elif depth <= 0 and part[0].strip():
+                index += 1 if depth == 1 else 0
+            elif depth <= 0 and part[0].strip().lower() not in ("", "row"):
                 break
-            elif index in secret:
+            elif depth > 0 and index in secret:
                 yield part.span()
 
 
 def _literal(text: str, start: int, end: int) -> Iterator[Span]:
     """A quoted value's inside, or that of the logged parameter which it stands for."""
     value = text[start:end].strip()
-    if value.startswith("'"):
+    if value.startswith(("'", '"')):
         yield start + 1, end - 1
     elif number := re.match(r"\$(\d+)", value):
         logged = re.compile(rf"\${number[1]} = '((?:[^']|'')*)")

@@ -1,4 +1,4 @@
-"""Runs a set of fixtures."""
+"""Starts and stops a set of fixtures, and keeps a timeline of both."""
 
 import random
 import threading
@@ -6,23 +6,36 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, wait
 from contextlib import nullcontext
-from dataclasses import replace
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from seamkit.core.clock import monotonic
-from seamkit.core.context import Context
 from seamkit.core.errors import ConfigError, SeamkitError, ServiceUnavailable, TeardownError, describe
-from seamkit.core.events import Event, Kind
-from seamkit.core.fixture import ServiceFixture
-from seamkit.core.graph import layers
-from seamkit.core.health import HealthPolicy, Sleep, wait_until_healthy
+from seamkit.core.fixture import Context, HealthPolicy, ServiceFixture, Sleep, wait_until_healthy
 from seamkit.core.leaks import LEAK_COUNTER, LeakWatch, report_leaks
-from seamkit.core.schedule import Schedule
+from seamkit.core.schedule import Schedule, layers
 from seamkit.core.tasks import in_background
+
+Kind = Literal["starting", "started", "healthy", "failed", "stopping", "stopped"]
+
+
+@dataclass(frozen=True)
+class Event:
+    """One step in a fixture's life."""
+
+    fixture: str
+    kind: Kind
+    #: Seconds since the environment was made.
+    at: float
+    detail: str = ""
 
 
 class TestEnvironment:
     """Starts fixtures in dependency layers, in parallel within a layer, and stops them in reverse.
+
+    A `start` that raises is not stopped, and one failed stop ends no others. Threads, sockets and (on Linux)
+    child processes that appeared during a start and outlive the teardown are a `LeakWarning`, and so is
+    whatever a fixture's `leftovers()` names.
 
     `strict` turns a leak from a warning into an error. `survey=False` limits the leak check to what
     fixtures report themselves, for callers that do other work while fixtures start.
@@ -49,14 +62,14 @@ class TestEnvironment:
                 raise ConfigError("INTEGRATION.DUPLICATE_FIXTURE", f"two fixtures are named {fixture.name!r}")
             self.fixtures[fixture.name] = fixture
         self._schedule = Schedule(
-            {name: each.depends_on for name, each in self.fixtures.items()}, self._start
+            {name: fixture.depends_on for name, fixture in self.fixtures.items()}, self._start
         )
         self._health = health or HealthPolicy()
         self._ctx = Context(cancel or threading.Event(), clock=clock, rng=rng or random.Random())
         self._sleep = sleep
         self._stop_timeout = stop_timeout
         self._strict = strict
-        self._survey = LeakWatch() if survey else None
+        self._leak_watch = LeakWatch() if survey else None
         self._began = clock()
         self._running: set[str] = set()
         self.events: list[Event] = []
@@ -81,12 +94,13 @@ class TestEnvironment:
 
     def ensure(self, *names: str) -> None:
         """Start `names` and what they need, once, from any thread. A failure leaves the others running."""
-        with self._survey.watching() if self._survey else nullcontext():
+        with self._leak_watch.watching() if self._leak_watch else nullcontext():
             for layer in layers(self._schedule.graph, names):
                 starts = [self._schedule.start(name) for name in layer]
                 finished, _ = wait(starts, return_when=FIRST_EXCEPTION)
-                for start in filter(finished.__contains__, starts):
-                    start.result()
+                for start in starts:
+                    if start in finished:
+                        start.result()
 
     def env(self) -> dict[str, str]:
         """The variables of every running fixture."""
@@ -155,7 +169,8 @@ class TestEnvironment:
                 errors.append(self._stop_failed(name, describe(error), error))
             else:
                 leaks += stop.result()
-        leaks += self._survey.survivors() if self._survey and starts else []
+        if self._leak_watch and starts:
+            leaks += self._leak_watch.survivors()
         self.leaks += leaks
         self.counters[LEAK_COUNTER] += len(leaks)
         return errors, leaks

@@ -1,5 +1,6 @@
 """Every error has a stable code, a cause, and where known its evidence and remedy."""
 
+import shlex
 from collections.abc import Sequence
 from textwrap import indent
 
@@ -77,3 +78,17 @@ class RuleViolation(SeamkitError, AssertionError):
 def describe(error: BaseException) -> str:
     """One readable line or block for any exception."""
     return str(error) if isinstance(error, SeamkitError) else redact(f"{type(error).__name__}: {error}")
+
+
+def install_remedy(*extras: str) -> str:
+    """How to install these extras. It names their packages: on an index, `seamkit` could be anyone's."""
+    from importlib.metadata import requires
+
+    packages = [
+        package.strip()
+        for package, _, marker in (line.partition(";") for line in requires("seamkit") or ())
+        if marker.rpartition("extra ==")[2].strip(" '\"") in extras
+    ]
+    what = ("the extras " if len(extras) > 1 else "the extra ") + ", ".join(extras)
+    # A third party's service may name an extra of its own package.
+    return f"Install {what}: pip install {shlex.join(packages)}" if packages else f"Install {what}."

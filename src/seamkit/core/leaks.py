@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from seamkit.core.clock import monotonic, pause
+from seamkit.core.clock import poll
 from seamkit.core.errors import SeamkitError
 
 LEAK_COUNTER = "testing.integration.leak.count"
@@ -35,6 +35,7 @@ class LeakWarning(UserWarning):
 
 
 def report_leaks(leaks: Sequence[str], *, strict: bool) -> None:
+    """Warn of these leaks, or with `strict` raise."""
     if leaks and strict:
         raise LeakDetected(leaks)
     if leaks:
@@ -49,28 +50,30 @@ class LeakWatch:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        before = _held()
+        before = _open_resources()
         try:
             yield
         finally:
-            self._suspects |= _held() - before
+            self._suspects |= _open_resources() - before
 
     def survivors(self) -> list[str]:
-        deadline = monotonic() + _GRACE
-        while (left := self._suspects and self._suspects & _held()) and monotonic() < deadline:
-            pause(0.01)
-        if left:
-            gc.collect()
-        return sorted(left and left & _held())
+        """A description of each thing that appeared while watching, and is still there."""
+        if not self._suspects or poll(lambda: not self._still_open(), timeout=_GRACE, interval=0.01):
+            return []
+        gc.collect()
+        return sorted(self._still_open())
+
+    def _still_open(self) -> set[str]:
+        return self._suspects & _open_resources()
 
 
-def _held() -> set[str]:
+def _open_resources() -> set[str]:
     threads = {
         f"thread {thread.name} ({thread.ident})"
         for thread in threading.enumerate()
         if not thread.name.startswith("seamkit-")
     }
-    return threads | set(_connections()) | set(_children())
+    return threads | set(_connections()) | set(child_processes())
 
 
 def _connections() -> Iterator[str]:
@@ -81,10 +84,24 @@ def _connections() -> Iterator[str]:
                 yield f"connection on descriptor {descriptor.name} (socket {status.st_ino})"
 
 
-def _children() -> Iterator[str]:
-    """Linux only: elsewhere the standard library cannot list processes."""
-    for listing in Path("/proc/self/task").glob("*/children"):
+def child_processes() -> Iterator[str]:
+    """This process's living children. Linux only: elsewhere the standard library cannot list processes."""
+    # Twice, because the children of a thread that ends meanwhile move to a list that may have been read.
+    for pid in _child_ids() | _child_ids():
         with suppress(OSError):
-            for pid in listing.read_text().split():
-                if Path(f"/proc/{pid}/cmdline").read_bytes():  # empty once it has exited
-                    yield f"process {pid}"
+            # Not its command line, which is still empty for a moment after it has been started.
+            if process_fields(pid)[0] != b"Z":
+                yield f"process {pid}"
+
+
+def process_fields(pid: int | str) -> list[bytes]:
+    """What Linux says of a process after its name, beginning with its state. It may raise `OSError`."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
+def _child_ids() -> set[str]:
+    found: set[str] = set()
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):
+            found.update((thread / "children").read_text().split())
+    return found

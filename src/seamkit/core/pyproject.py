@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+_DEEPEST = 50
+
 
 def find_table(start: Path) -> tuple[Path, dict[str, Any]] | None:
     """The nearest folder at or above `start` whose pyproject.toml has the table, and the table.
@@ -22,14 +24,29 @@ def _parse(path: Path, raw: bytes) -> dict[str, Any] | None:
     import tomllib
 
     try:
-        table = tomllib.loads(raw.decode("utf-8-sig")).get("tool", {}).get("seamkit")
-        if table is None or isinstance(table, dict):
+        tools = tomllib.loads(raw.decode("utf-8-sig")).get("tool")
+        table = tools.get("seamkit") if isinstance(tools, dict) else None
+        if _is_deeper_than(table, _DEEPEST):
+            problem = "it is nested too deeply"
+        elif table is None or isinstance(table, dict):
             return table
-        problem = "tool.seamkit must be a table"
+        else:
+            problem = "tool.seamkit must be a table"
     except UnicodeDecodeError as error:
         problem = f"it is not UTF-8 ({error})"
-    except tomllib.TOMLDecodeError as error:
+    except RecursionError:
+        problem = "it is nested too deeply"
+    except ValueError as error:
         problem = str(error)
     from seamkit.core.errors import ConfigError
 
     raise ConfigError("INTEGRATION.CONFIG_INVALID", f"cannot read {path}: {problem}")
+
+
+def _is_deeper_than(value: object, levels: int) -> bool:
+    """Dotted keys nest tables without making the parser recurse."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    return levels < 0 or (
+        isinstance(value, list) and any(_is_deeper_than(item, levels - 1) for item in value)
+    )

@@ -9,6 +9,7 @@ T = TypeVar("T")
 
 
 def in_background(name: str, work: Callable[[], T]) -> Future[T]:
+    """Start `work` on a thread, and give the future of its result."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -17,5 +18,8 @@ def in_background(name: str, work: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name=f"seamkit-{name}", daemon=True).start()
+    thread = threading.Thread(target=run, name=f"seamkit-{name}", daemon=True)
+    # An editor's debugger stops every other thread at a breakpoint, and relays must go on meanwhile.
+    thread.pydev_do_not_trace = True  # type: ignore[attr-defined]
+    thread.start()
     return future

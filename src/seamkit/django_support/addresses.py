@@ -1,13 +1,19 @@
-"""Rewrites the entries of Django's DATABASES."""
+"""Rewrites the entries of Django's DATABASES.
 
-from collections.abc import Callable, Sequence
+A test's Python children load this file too, so it uses only Django and the standard library of Python 3.9.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from django.db.utils import ConnectionHandler
 
 Entry = dict[str, Any]
+#: An address at which nothing listens. An alias has it until it is given a lease.
 NOWHERE = {"HOST": "127.0.0.1", "PORT": 1}
-# Each would lead past HOST, PORT and NAME, or ask for TLS that a test server lacks.
+# These OPTIONS would lead past HOST, PORT and NAME, or ask for TLS that a test server lacks.
 _ADDRESSING = ("service", "passfile", "host", "hostaddr", "port", "dbname", "database", "db", "unix_socket")
 _VENDORS = ("sqlite", "spatialite", "dummy", "postg", "mysql", "oracle", "mssql", "mongo", "clickhouse")
 _LOGIN = ("user", "password", "passwd", "read_default_file", "assume_role", "channel_binding")
@@ -18,15 +24,50 @@ def is_sqlite(entry: Entry) -> bool:
     return any(name in entry["ENGINE"] for name in ("sqlite", "spatialite", "dummy"))
 
 
-def speaks(entry: Entry, engines: Sequence[str]) -> bool:
-    """Whether its engine is one of `engines`, or a project's own that names no other database."""
+def is_in_memory(entry: Entry) -> bool:
+    """Whether the entry names a database that only one process can have."""
+    return is_sqlite(entry) and (entry["NAME"] in (":memory:", "") or "mode=memory" in str(entry["NAME"]))
+
+
+def fits_engines(entry: Entry, engines: Sequence[str]) -> bool:
+    """Whether the entry's engine is for the same server as `engines`, or names no known server."""
     named = [vendor for vendor in _VENDORS if vendor in entry["ENGINE"]]
     return not named or named[0] in engines[0]
 
 
+def find_leaders(databases: dict[str, Entry], leased: Collection[str]) -> dict[str, str]:
+    """For each alias, the one whose test database it uses: itself, its twin, or the one that it mirrors."""
+    first: dict[tuple[str, ...], str] = {}
+    twins = {alias: alias for alias in databases}
+    for alias in dict.fromkeys([*leased, *databases]):
+        entry = databases[alias]
+        if not (is_sqlite(entry) or (entry["TEST"]["MIRROR"] and alias not in leased)):
+            name = entry["TEST"]["NAME"] or f"test_{entry['NAME']}"
+            twins[alias] = first.setdefault((str(entry["HOST"]), str(entry["PORT"]), name), alias)
+    return {
+        alias: alias if alias in leased else twins.get(entry["TEST"]["MIRROR"], twins[alias])
+        for alias, entry in databases.items()
+    }
+
+
+def find_hosts(databases: dict[str, Entry], engines: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """For each guest, the leased alias on whose server its test database goes.
+
+    A guest is an alias with no lease, for the same kind of server as one that has. `engines` has the
+    backends of each leased alias.
+    """
+    hosts: dict[str, str] = {}
+    for alias, leader in find_leaders(databases, engines).items():
+        for leased in engines:
+            entry = databases[alias]
+            if leader not in engines and not is_sqlite(entry) and fits_engines(entry, engines[leased]):
+                hosts.setdefault(alias, leased)
+    return hosts
+
+
 def lead_nowhere(entry: Entry, alias: str, engines: Sequence[str] = ()) -> None:
     """Take the developer's own address out of the entry. With `engines`, make it one of those."""
-    if engines and not speaks(entry, engines):
+    if engines and not fits_engines(entry, engines):
         is_spatial = ".gis." in entry["ENGINE"]
         spatial = (engine for engine in engines if is_spatial and ".gis." in engine)
         entry.update(ENGINE=next(spatial, engines[0]), OPTIONS={})
@@ -47,7 +88,7 @@ def point_at(entry: Entry, lease: Any) -> None:
     )
 
 
-def rewriting(rewrite: Callable[[dict[str, Entry]], None]) -> Callable[..., dict[str, Entry]]:
+def configure_settings_with(rewrite: Callable[[dict[str, Entry]], None]) -> Callable[..., dict[str, Entry]]:
     """A `ConnectionHandler.configure_settings` that passes DATABASES through `rewrite` before any use."""
     original = ConnectionHandler.configure_settings
 

@@ -14,9 +14,11 @@ from functools import cache
 NEW_MOUNTS, NEW_USERS, NEW_NETWORK = 0x0002_0000, 0x1000_0000, 0x4000_0000
 _OWN_FOLDERS = 0x200
 _MNT_DETACH = 2
-_MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x8_0000
+_MS_BIND, _MS_REC, _MS_SLAVE, _MS_STRICTATIME = 0x1000, 0x4000, 0x8_0000, 0x100_0000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_CAP_AMBIENT, _RAISE = 1, 47, 2
+# To listen on low ports, to set up a network and watch it, and to enter and change mounts.
+_CAPABILITIES_TO_SEAL = (10, 12, 13, 18, 21)
 _CAPABILITY_VERSION_3 = 0x2008_0522
 _RTM_NEWROUTE, _REQUEST_ACK_CREATE = 24, 0x405
 _TABLE_LOCAL, _PROTO_BOOT, _SCOPE_HOST, _TYPE_LOCAL = 255, 3, 254, 2
@@ -41,7 +43,7 @@ def unshare(kinds: int) -> None:
 
 
 def join(handles: Sequence[int]) -> None:
-    """Move this thread, and all that it starts, into these namespaces for good. Closes the handles."""
+    """Move this thread, and all that it starts, into these namespaces for good. Close the handles."""
     folder = os.getcwd()  # noqa: PTH109 - a worker's start would wait for pathlib
     try:
         unshare(_OWN_FOLDERS)  # threads that share a current folder cannot differ in their mounts
@@ -56,6 +58,22 @@ def join(handles: Sequence[int]) -> None:
         _call("capset", (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)())
 
 
+def join_users(handle: int) -> None:
+    """Join a user namespace, which only a process with one thread can do. Close the handle."""
+    _call("setns", handle, NEW_USERS)
+    os.close(handle)
+
+
+def keep_power_to_seal() -> None:
+    """In a new user namespace: let the next program keep the capabilities that making a seal takes."""
+    header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()
+    _call("capget", header, sets)
+    sets[2] = sum(1 << capability for capability in _CAPABILITIES_TO_SEAL)  # the inheritable ones
+    _call("capset", header, sets)
+    for capability in _CAPABILITIES_TO_SEAL:
+        _call("prctl", _PR_CAP_AMBIENT, *map(ctypes.c_ulong, (_RAISE, capability, 0, 0)))
+
+
 def keep_mounts_private() -> None:
     """Let no mount that is made here show on the machine."""
     _call("mount", None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_SLAVE), None)
@@ -67,8 +85,8 @@ def cover(target: os.PathLike[str] | str, source: os.PathLike[str] | str) -> Non
 
 
 def mount_memory(target: str) -> None:
-    """Put an empty file system on a folder."""
-    _call("mount", b"seamkit", os.fsencode(target), b"tmpfs", ctypes.c_ulong(0), b"mode=755")
+    """Mount an empty tmpfs on a folder, set to note the time of every access."""
+    _call("mount", b"seamkit", os.fsencode(target), b"tmpfs", ctypes.c_ulong(_MS_STRICTATIME), b"mode=755")
 
 
 def unmount(target: str) -> None:
@@ -90,7 +108,7 @@ def attach_filter(sock: socket.socket, program: bytes) -> None:
 
 
 def route_everything_to_loopback() -> None:
-    """With no route at all an attempt would fail unseen. This way it is seen, and then refused."""
+    """Bring loopback up and route every address to it. With no route, an attempt would fail unseen."""
     with socket.socket() as control:
         fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
     device = struct.pack("HHi", 8, _RTA_OIF, socket.if_nametoindex("lo"))

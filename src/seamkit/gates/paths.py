@@ -1,13 +1,14 @@
-"""Path patterns, and what part each file plays in a project."""
+"""Path patterns, the part that each file plays in a project, and the waivers that go by path."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-from seamkit.config.gates import Seam
 from seamkit.config.project import Project
+from seamkit.config.settings import Seam
+from seamkit.core.findings import Finding
 
 _SKIPPED = frozenset({"__pycache__", "node_modules", "site-packages"})
 _BUILD_OUTPUT = ("build", "dist")
@@ -29,7 +30,7 @@ def _compile(pattern: str) -> re.Pattern[str]:
 
 
 class Layout:
-    """Answers for paths that are relative to the project's root."""
+    """Tells tests, seams, migrations and schemas apart. Paths are relative to the project's root."""
 
     def __init__(self, project: Project) -> None:
         self.root = project.root
@@ -51,10 +52,10 @@ class Layout:
 
     def _walk(self, start: Path) -> Iterator[Path]:
         for top, folders, names in os.walk(start):
-            folders[:] = sorted(name for name in folders if self._is_ours(Path(top, name)))
+            folders[:] = sorted(name for name in folders if self._is_source_folder(Path(top, name)))
             yield from (Path(top, name) for name in sorted(names) if not name.startswith("."))
 
-    def _is_ours(self, folder: Path) -> bool:
+    def _is_source_folder(self, folder: Path) -> bool:
         return not (
             folder.name.startswith(".")
             or folder.name in _SKIPPED
@@ -63,27 +64,32 @@ class Layout:
         )
 
     def is_excluded(self, path: str) -> bool:
-        """Whether `gate.exclude` names it."""
+        """Whether `gate.exclude` names the file."""
         return matches(path, self._rules.exclude)
 
     def is_test(self, path: str) -> bool:
-        """Whether it is a file of tests."""
+        """Whether the file is a file of tests."""
         return path.endswith(".py") and matches(path, self._rules.test_files)
 
+    def tests_left_out(self, testpaths: Sequence[str], given: Sequence[str]) -> list[str]:
+        """The files of tests under pytest's `testpaths` that lie under none of the given paths."""
+        suite = (path for path in self.files() if matches(path, testpaths or ["."]))
+        return [path for path in suite if self.is_test(path) and not matches(path, given)]
+
     def is_test_code(self, path: str) -> bool:
-        """Tests, and the modules that support them."""
+        """Whether the file holds tests, or supports them."""
         return self.is_test(path) or matches(path, ("**/conftest.py", *_TEST_FOLDERS))
 
     def is_unit(self, path: str) -> bool:
-        """Whether it belongs to the unit tests."""
+        """Whether the file belongs to the unit tests."""
         return matches(path, map(str, self._settings.unit_paths or _UNIT_FOLDERS))
 
     def is_integration(self, path: str) -> bool:
-        """Whether every test in it is an integration test."""
+        """Whether every test in the file is an integration test."""
         return matches(path, self._rules.integration_paths) and not self.is_unit(path)
 
     def is_migration(self, path: str) -> bool:
-        """Whether it is one step of a database's migrations."""
+        """Whether the file is one step of a database's migrations."""
         file = PurePosixPath(path)
         return (
             file.suffix.lower() in (".sql", ".py", ".surql")
@@ -97,15 +103,29 @@ class Layout:
         for key, table in self._settings.services.items():
             written = table.get("migrations")
             steps = written if isinstance(written, list) else [written]
-            paths = (each.get("path") if isinstance(each, dict) else each for each in steps)
-            if matches(path, (each for each in paths if isinstance(each, str))):
+            paths = (step.get("path") if isinstance(step, dict) else step for step in steps)
+            if matches(path, (folder for folder in paths if isinstance(folder, str))):
                 return key
         return None
 
     def is_schema(self, path: str) -> bool:
-        """Whether it defines messages."""
+        """Whether the file defines messages, as a `.proto` file does."""
         return matches(path, self._rules.schemas) and not self.is_test_code(path)
 
     def seams_of(self, path: str) -> list[Seam]:
-        """The seams that hold it."""
+        """The seams that hold the file."""
         return [seam for seam in self._settings.seams if matches(path, seam.paths)]
+
+
+def without_waived(project: Project, findings: Iterable[Finding]) -> list[Finding]:
+    """Drop the findings of disabled rules, and those that the configuration waives."""
+    settings = project.settings
+    return [
+        finding
+        for finding in findings
+        if finding.code not in settings.gate.disable
+        and not any(
+            waiver.code == finding.code and matches(finding.path or "pyproject.toml", waiver.paths)
+            for waiver in settings.waivers
+        )
+    ]

@@ -1,6 +1,7 @@
-"""The HTTP client for seamkit's own requests to servers.
+"""HTTP/1.x: the client for seamkit's own requests to servers, and the dialect that finds requests for
+faults.
 
-It reads no proxy variable, and what a test does to requests, httpx or `http.client` leaves it alone.
+The client reads no proxy variable, and is not affected when a test patches requests, httpx or `http.client`.
 """
 
 import json as json_module
@@ -10,16 +11,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from socket import SocketType
 from typing import Any, Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 import h11
 
 from seamkit.core.redaction import redact
+from seamkit.core.urls import hosts_of, login_of
 from seamkit.network import sockets
+from seamkit.network.dialect import KEPT, Dialect, words
 
 
 class Headers(Mapping[str, str]):
-    """Names in any case. The values of a repeated header are joined with commas."""
+    """HTTP headers, looked up in any case. The values of a repeated header are joined with commas."""
 
     def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
         self._values: dict[str, list[str]] = {}
@@ -72,9 +75,9 @@ class HttpClient:
         self._url = urlsplit(url)
         self._timeout = timeout
         self._idle: list[SocketType] = []
-        self._headers = {"Host": self._url.netloc.rpartition("@")[2]}
+        self._headers = {"Host": hosts_of(url)}
         if self._url.username:
-            login = unquote(f"{self._url.username}:{self._url.password or ''}")
+            login = ":".join(login_of(url))
             self._headers["Authorization"] = f"Basic {b64encode(login.encode()).decode()}"
         self._headers.update(headers or {})
 
@@ -88,7 +91,7 @@ class HttpClient:
         headers: Mapping[str, str] | Iterable[tuple[str, str]] = (),
         timeout: float | None = None,
     ) -> Response:
-        """`path` is already percent-encoded. Raises `OSError` where no whole response comes."""
+        """Send a request, whose `path` is percent-encoded. Raises `OSError` where no whole response comes."""
         given = list(headers.items() if isinstance(headers, Mapping) else headers)
         usual = self._headers.copy()
         if json is not None:
@@ -96,7 +99,7 @@ class HttpClient:
         if body or method not in ("GET", "HEAD"):
             usual["Content-Length"] = str(len(body))
         named = {name.lower() for name, _ in given}
-        given += [each for each in usual.items() if each[0].lower() not in named]
+        given += [(name, value) for name, value in usual.items() if name.lower() not in named]
         try:
             head = h11.Request(
                 method=method,
@@ -149,7 +152,7 @@ class HttpClient:
             sent = False
             # A server may refuse a large body without reading it. Its answer says so.
             with suppress(BrokenPipeError, ConnectionResetError):
-                connection.sendall(b"".join(protocol.send(each) or b"" for each in events))
+                connection.sendall(b"".join(protocol.send(event) or b"" for event in events))
                 sent = True
             response = _read_response(connection, protocol)
         except BaseException:
@@ -182,3 +185,39 @@ def _read_response(connection: SocketType, protocol: h11.Connection) -> Response
         elif event is h11.NEED_DATA:
             protocol.receive_data(connection.recv(1 << 18))
     return Response(head.status_code, Headers(header_pairs(head)), b"".join(parts))
+
+
+class HttpDialect(Dialect):
+    """Finds the requests in an HTTP/1.x connection, and names each by its method and target."""
+
+    #: How many bytes of a body `name` is given.
+    kept = KEPT
+
+    def __init__(self) -> None:
+        self._parser = h11.Connection(h11.SERVER)
+        self._head: h11.Request | None = None
+        self._body = bytearray()
+
+    def requests(self, data: bytes) -> list[str]:
+        """A request counts once its body is whole, in however many pieces it was sent."""
+        names = []
+        self._parser.receive_data(data)
+        while (event := self._parser.next_event()) is not h11.NEED_DATA:
+            if isinstance(event, h11.Request):
+                self._head, self._body = event, bytearray()
+            elif isinstance(event, h11.Data):
+                self._body += event.data[: self.kept - len(self._body)]
+            elif self._head:
+                names.append(self.name(self._head, bytes(self._body)))
+                rest, self._parser = self._parser.trailing_data[0], h11.Connection(h11.SERVER)
+                if rest:
+                    self._parser.receive_data(rest)
+        return list(filter(None, names))
+
+    def name(self, head: h11.Request, body: bytes) -> str:
+        """The words for a request, given the start of its body. Empty for one that is to be left out."""
+        return words(head.method + b" " + head.target)
+
+    def answers(self, data: bytes) -> bool:
+        """Whether these bytes answer the request, as anything does but a `100 Continue` on its own."""
+        return not data.startswith(b"HTTP/1.1 100") or b"HTTP/1." in data[1:]

@@ -1,19 +1,30 @@
-"""Passes each connection on to one server: for the seal, fixed ports, faults and WireMock's leases."""
+"""The one relay, which passes each connection on to a server, and the gateway that is built on it.
 
+A `Relay` accepts connections and makes a `Link` for each. A `carry` function then moves the link's bytes,
+with one thread for each direction. The default, `pass_on`, changes nothing. Faults supply another.
+
+A `Gateway` is a relay that reads the server's protocol and may change what it passes on. A lease puts one in
+front of a server that cannot report or limit what one worker's clients do.
+"""
+
+import io
 import os
 import select
 import socket
+import struct
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from socket import SocketType
+from typing import Any, TypeVar
 
 from seamkit.core.clock import pause
 from seamkit.core.tasks import in_background
 from seamkit.network import sockets
 
 CHUNK = 1 << 16
+T = TypeVar("T")
 
 
 class Link:
@@ -56,7 +67,7 @@ class Link:
         other.result()
 
     def pass_end(self, sink: SocketType) -> None:
-        """Tell `sink` that its peer sends no more. It may still answer."""
+        """Tell `sink` that its peer sends no more. `sink` may still answer."""
         if not self.is_cut:
             sink.shutdown(socket.SHUT_WR)
 
@@ -92,20 +103,24 @@ class Link:
     def _shut_down(self, how_for_client: int) -> None:
         with self._lock:
             for end in filter(None, (self.client, self.server)):
-                with suppress(OSError):
-                    end.shutdown(how_for_client if end is self.client else socket.SHUT_RDWR)
+                only_reading = end is self.client and how_for_client == socket.SHUT_RD
+                # One side at a time: macOS refuses SHUT_RDWR whole once the reading side is shut.
+                for how in [socket.SHUT_RD] if only_reading else [socket.SHUT_WR, socket.SHUT_RD]:
+                    with suppress(OSError):
+                        end.shutdown(how)
 
 
 def pass_on(link: Link) -> None:
-    """Carry the bytes as they are."""
+    """Copy the bytes in both directions, unchanged."""
     client, server = link.client, link.connect()
     link.both_ways(partial(_copy, link, client, server), partial(_copy, link, server, client))
 
 
 class Relay:
-    """`listener`, one or several, is already listening. `connect` reaches the server, or raises `OSError`.
+    """Accepts connections on listening sockets, and passes each on to one server.
 
-    `carry` moves one connection's bytes, on a thread of its own.
+    `connect` reaches the server, or raises `OSError`. `carry` moves one connection's bytes, on a thread of
+    its own.
     """
 
     def __init__(
@@ -134,12 +149,12 @@ class Relay:
         cut_all(list(self._links), reset=reset)
 
     def _accept(self) -> None:
-        listeners = {each.fileno(): each for each in self._listeners}
+        listeners = {listener.fileno(): listener for listener in self._listeners}
         waiting = select.poll()
         for descriptor in (self._woken, *listeners):
             waiting.register(descriptor, select.POLLIN)
-        for each in listeners.values():
-            each.setblocking(False)
+        for listener in listeners.values():
+            listener.setblocking(False)
         while self._woken not in (ready := dict(waiting.poll())):
             for descriptor in ready:
                 try:
@@ -175,7 +190,7 @@ def _copy(link: Link, source: SocketType, sink: SocketType) -> None:
 
 
 def _splice(source: SocketType, sink: SocketType) -> None:
-    """The kernel moves bulk faster. It takes two more descriptors, so small talk does without."""
+    """Have the kernel copy the rest. That is faster for bulk, but takes two more descriptors."""
     out_of_pipe, into_pipe = os.pipe()
     try:
         while waiting := os.splice(source.fileno(), into_pipe, CHUNK):
@@ -184,3 +199,156 @@ def _splice(source: SocketType, sink: SocketType) -> None:
     finally:
         os.close(out_of_pipe)
         os.close(into_pipe)
+
+
+class Stream:
+    """One direction of a connection. What is written is sent on before `source` next waits for bytes."""
+
+    def __init__(self, receive: Callable[[Any], int], send: Callable[[bytes], None]) -> None:
+        self.source = io.BufferedReader(_Reader(receive, self.flush), CHUNK)
+        self._send = send
+        self._unsent: list[bytes] = []
+        self._lock = threading.Lock()
+
+    def read(self, size: int) -> bytes:
+        """Exactly so many bytes. Raises `EOFError` where the sender has gone."""
+        data = self.source.read(size)
+        if len(data) < size:
+            raise EOFError
+        return data
+
+    def write(self, data: bytes) -> None:
+        """Pass `data` on in one piece. Any thread may write."""
+        with self._lock:
+            self._unsent.append(data)
+
+    def flush(self) -> None:
+        """Send what has been written."""
+        with self._lock:
+            if self._unsent:
+                data, self._unsent = b"".join(self._unsent), []
+                self._send(data)
+
+
+class Conversation:
+    """One client's connection through a gateway. Subclasses read or change it; this one only copies."""
+
+    #: The port of the client's end.
+    client_port = 0
+
+    def __init__(self, requests: Stream, replies: Stream) -> None:
+        self.requests = requests
+        self.replies = replies
+
+    def carry_requests(self) -> None:
+        """Runs until the client has no more to send. An `EOFError` means the same."""
+        _copy_stream(self.requests)
+
+    def carry_replies(self) -> None:
+        """Runs on another thread, until the server has no more to send."""
+        _copy_stream(self.replies)
+
+
+class Gateway:
+    """Listens on loopback, and has `converse` make a `Conversation` for each client.
+
+    `connect` reaches the server, over TLS or not.
+    """
+
+    def __init__(
+        self, connect: Callable[[], SocketType], converse: Callable[[Stream, Stream], Conversation]
+    ) -> None:
+        listener = sockets.listening(("127.0.0.1", 0))
+        #: The host and the port, as a URL has them.
+        self.address = f"127.0.0.1:{listener.getsockname()[1]}"
+        self._converse = converse
+        self._relay = Relay(listener, connect, self._carry)
+
+    def close(self) -> None:
+        """Stop listening, and end every connection."""
+        self._relay.close()
+
+    def _carry(self, link: Link) -> None:
+        client, server = link.client, link.connect()
+        ends = _SharedTls(server) if hasattr(server, "cipher") else server
+        requests, replies = Stream(client.recv_into, ends.sendall), Stream(ends.recv_into, client.sendall)
+        conversation = self._converse(requests, replies)
+        conversation.client_port = client.getpeername()[1]
+
+        def run(carry: Callable[[], None], stream: Stream, sink: SocketType) -> None:
+            try:
+                carry()
+            except EOFError:
+                pass
+            except (ValueError, LookupError, struct.error):  # These bytes are not of the protocol.
+                raise ConnectionAbortedError from None
+            stream.flush()
+            if not link.is_cut:
+                SocketType.shutdown(sink, socket.SHUT_WR)  # A TLS socket's own method would stop decrypting.
+
+        link.both_ways(
+            partial(run, conversation.carry_requests, requests, server),
+            partial(run, conversation.carry_replies, replies, client),
+        )
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, receive: Callable[[Any], int], before_waiting: Callable[[], None]) -> None:
+        self._receive = receive
+        self._before_waiting = before_waiting
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._before_waiting()
+        return self._receive(buffer)
+
+
+class _SharedTls:
+    """A TLS socket behind a lock, since OpenSSL does not let one thread read while another writes."""
+
+    def __init__(self, connection: SocketType) -> None:
+        connection.setblocking(False)
+        self._connection = connection
+        self._lock = threading.Lock()
+
+    def recv_into(self, buffer: Any) -> int:
+        return self._when_ready(partial(self._connection.recv_into, buffer))
+
+    def sendall(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._when_ready(partial(self._connection.send, rest[:CHUNK])) :]
+
+    def _when_ready(self, step: Callable[[], T]) -> T:
+        import ssl
+
+        while True:
+            try:
+                with self._lock:
+                    return step()
+            except (ssl.SSLWantReadError, BlockingIOError):
+                event = select.POLLIN
+            except ssl.SSLWantWriteError:
+                event = select.POLLOUT
+            waiting = select.poll()
+            waiting.register(self._connection, event)
+            waiting.poll(1000)
+
+
+def take_all(noted: set[T]) -> set[T]:
+    """Empty a set and give what it held. Nothing is lost that a gateway's thread adds meanwhile."""
+    return {noted.pop() for _ in range(len(noted))}
+
+
+def ports_of_this_process() -> set[int]:
+    """The local ports of its TCP sockets, which tell a test's own client from another program's."""
+    import psutil
+
+    return {link.laddr.port for link in psutil.Process().net_connections("tcp") if link.laddr}
+
+
+def _copy_stream(stream: Stream) -> None:
+    while data := stream.source.read1(CHUNK):
+        stream.write(data)

@@ -6,25 +6,23 @@ from typing import Any
 
 import pytest
 
-from seamkit.core.errors import TeardownError
 from seamkit.core.leaks import LEAK_COUNTER, LeakDetected
-from seamkit.plugin.state import RUN
+from seamkit.plugin.state import RUN, fail_session
+from seamkit.runtime.run import RunEnding, close_run
 
 TEARDOWN_ERRORS: pytest.StashKey[list[str]] = pytest.StashKey()
-#: By key, the version and provider of each server that was used, here or on a worker.
-RAN_AGAINST: pytest.StashKey[dict[str, str]] = pytest.StashKey()
+#: By key, the version and provider of each server that was started or bridged, here or on a worker.
+SERVER_VERSIONS: pytest.StashKey[dict[str, str]] = pytest.StashKey()
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: Any) -> None:
-    output = getattr(node, "workeroutput", {}).get("seamkit", {})
-    run = node.config.stash[RUN]
-    run.leaks += output.get("leaks", [])
-    run.counters[LEAK_COUNTER] += len(output.get("leaks", []))
-    node.config.stash.setdefault(TEARDOWN_ERRORS, []).extend(output.get("errors", []))
-    node.config.stash.setdefault(RAN_AGAINST, {}).update(output.get("servers", {}))
-    for notice in output.get("notices", []):
-        run.notice(notice)
+    """Take over what an xdist worker reported as it ended."""
+    if output := getattr(node, "workeroutput", {}).get("seamkit"):
+        ending = RunEnding(**output["ending"])
+        take_over(node.config, ending)
+        node.config.stash[RUN].counters[LEAK_COUNTER] += len(ending.leaks)
+        node.config.stash.setdefault(SERVER_VERSIONS, {}).update(output["servers"])
 
 
 @pytest.hookimpl(trylast=True)
@@ -32,48 +30,44 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     config = session.config
     run = config.stash[RUN]
     errors = config.stash.setdefault(TEARDOWN_ERRORS, [])
-    servers = config.stash.setdefault(RAN_AGAINST, {})
-    servers |= {
-        key: each.version and f"{each.version} ({each.provider})" for key, each in run.servers.items()
-    }
-    run.workspace.hurry(run.project.settings)
-    try:
-        if not is_needed_later(config):
-            run.close()
-    except TeardownError as error:
-        errors += map(str, error.errors)
+    versions = config.stash.setdefault(SERVER_VERSIONS, {})
+    for key, server in run.servers.items():
+        source = f"{server.provider}, warm" if server.keeper else server.provider
+        versions[key] = f"{server.version} ({source})" if server.version else ""
+    run.workspace.defer_removal(run.project.settings)
+    if not is_needed_later(config):
+        errors += close_run(run)
+    ending = RunEnding.of(run, errors)
     if hasattr(config, "workeroutput"):
-        config.workeroutput["seamkit"] = {
-            "leaks": run.leaks,
-            "errors": errors,
-            "notices": run.stack.notices,
-            "servers": servers,
-        }
-    elif session.exitstatus == pytest.ExitCode.OK and (
-        errors or (run.leaks and run.project.settings.strict_leaks)
-    ):
-        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        config.workeroutput["seamkit"] = {"ending": vars(ending), "servers": versions}
+    elif ending.is_failure(strict_leaks=run.project.settings.strict_leaks):
+        fail_session(session)
+
+
+def take_over(config: pytest.Config, ending: RunEnding) -> None:
+    """Have this process's summary and run report show how another process's part of the run ended."""
+    ending.add_to(config.stash[RUN])
+    config.stash.setdefault(TEARDOWN_ERRORS, []).extend(ending.errors)
 
 
 def is_needed_later(config: pytest.Config) -> bool:
-    """A suite that takes its servers for granted may drop its database in `pytest_unconfigure`."""
+    """Whether the project has a `pytest_unconfigure` hook, in which it may still use a server."""
     run = config.stash[RUN]
-    has_a_port = any(each.config.local_port for each in run.services.values())
+    has_a_port = any(service.config.local_port for service in run.services.values())
     if not (run.leases and (has_a_port or run.project.settings.reset == "every_test")):
         return False
-    codes = (
-        getattr(each.function, "__code__", None) for each in config.hook.pytest_unconfigure.get_hookimpls()
-    )
+    hooks = config.hook.pytest_unconfigure.get_hookimpls()
+    codes = (getattr(hook.function, "__code__", None) for hook in hooks)
     files = (Path(code.co_filename).resolve() for code in codes if code)
     return any(file.is_relative_to(run.project.root) and "-packages/" not in str(file) for file in files)
 
 
 def close_at_last(config: pytest.Config) -> None:
-    """For a run that the session's end has not closed. The summary has been written by now."""
+    """Close a run that the session's end has left open. The summary has been written by now."""
     run = config.stash[RUN]
-    told = len(run.leaks)
+    already_shown = len(run.leaks)
     run.close()
-    if leaks := run.leaks[told:]:
+    if leaks := run.leaks[already_shown:]:
         if run.project.settings.strict_leaks:
             raise LeakDetected(leaks)
         sys.stderr.write(f"{LeakDetected(leaks)}\n")

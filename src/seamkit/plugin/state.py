@@ -1,4 +1,4 @@
-"""What the hook modules share."""
+"""What the plugin's modules share: the run, and the facts about a test that travel with its reports."""
 
 from __future__ import annotations
 
@@ -37,6 +37,12 @@ def is_worker(config: pytest.Config) -> bool:
     return hasattr(config, "workerinput")
 
 
+def fail_session(session: pytest.Session) -> None:
+    """Make pytest exit with a failure, although every test has passed."""
+    if session.exitstatus == pytest.ExitCode.OK:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
 def facts(item: pytest.Item) -> dict[str, Any]:
     """JSON values about a test that travel with its reports, also from an xdist worker.
 
@@ -47,20 +53,22 @@ def facts(item: pytest.Item) -> dict[str, Any]:
 
 
 def forget_facts(item: pytest.Item) -> None:
+    """Empty `facts(item)`."""
     if _FACTS in item.stash:
         del item.stash[_FACTS]
 
 
 def attach_facts(item: pytest.Item, report: pytest.TestReport) -> None:
+    """Copy `facts(item)` onto a report, where `facts_of` finds them."""
     known = facts(item)
     if known:
-        snapshot = _usual_facts(*known["services"]) if known.keys() == {"services"} else dict(known)
+        snapshot = _shared_facts(*known["services"]) if known.keys() == {"services"} else dict(known)
         report.seamkit = snapshot  # type: ignore[attr-defined]
 
 
 @cache
-def _usual_facts(*services: str) -> dict[str, Any]:
-    """pytest keeps every report to the end of the run, so those that say the same share it."""
+def _shared_facts(*services: str) -> dict[str, Any]:
+    """pytest keeps every report to the end of the run, so reports with the same facts share one table."""
     return {"services": list(services)}
 
 

@@ -1,7 +1,14 @@
-"""A run's folder, and the ledger of all that must go when the run does."""
+"""A run's private folder, and the ledger of all that must be removed when the run ends.
 
+Nothing is started before it is in the ledger. With the folder comes the janitor: a shell in a session of
+its own that waits for this process to end and then runs `cleanup.py` on the ledger. So even a SIGKILL
+leaves no server behind. A full disk is reported as such, and never as a server that is unavailable.
+"""
+
+import errno
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,18 +18,23 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from seamkit.config.settings import Settings
-from seamkit.core.errors import ConfigError
+from seamkit.core.errors import ConfigError, SeamkitError
 from seamkit.providers import cleanup
-from seamkit.providers.full_disk import explaining_full_disk
-from seamkit.providers.processes import JANITOR, LINEAGE, ProcessRecord
+from seamkit.providers.cleanup import JANITOR, LINEAGE, ProcessRecord
 from seamkit.spi.owner import Owner, start_time
 
-# Waits for its standard input to close, which the kernel does however the run ends.
-_JANITOR = f'read _; [ -d "$1" ] && exec "$0" -m {JANITOR} "$1"'
-# Holds a child back until it is in the ledger, so that no kill can come between the two.
-_GATE = 'read _ && exec "$@" </dev/null'
+# Waits for its standard input to close, which the kernel does however the run ends. A run that hands its
+# clean-up over sends a line. The work then goes on in the background, where it is no child of the run.
+_CLEAN = f'exec "$0" -m {JANITOR} "$1"'
+_JANITOR_SCRIPT = f'if read _; then {_CLEAN} & else [ -d "$1" ] && {_CLEAN}; fi'
+
+
+_DISK_FULL_MESSAGE = re.compile("no space left on device|disk quota exceeded", re.IGNORECASE)
+# A server that had less than this may have failed without room to log why.
+_LEAST_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -40,7 +52,7 @@ class Child:
         return self.record.pid
 
     def stop(self) -> None:
-        """End it, with all that it started."""
+        """Stop the process, with all that it started."""
         self.record.stop()
         if self.process.returncode is None:
             self.record.kill_group()
@@ -48,28 +60,29 @@ class Child:
         self.process.wait()
 
     def exit_status(self) -> int | None:
-        """None while it runs. Once it has exited, whatever it left in its group is ended too."""
+        """The exit status, or None while it runs. After an exit, the rest of its group is killed too."""
         if self.process.returncode is None and not self.record.is_running():
             self.stop()
         return self.process.returncode
 
 
 class Workspace:
-    """Made on first use, with a janitor in a session of its own that cleans up after a kill."""
+    """The folder, the ledger and the janitor of one process. All three are made on first use."""
 
     def __init__(self, state: Path, owner: Owner) -> None:
         self.owner = owner
         self._folder = state / f"{owner.run}-{owner.worker}"
         self._janitor: subprocess.Popen[bytes] | None = None
+        self._is_kept = False
         self._lock = threading.Lock()
-        #: After `hurry`: the containers of stopped servers, which the janitor is to remove.
+        #: The containers that the janitor is to remove. None until `defer_removal` is called.
         self.left_to_janitor: list[str] | None = None
 
     @property
     def folder(self) -> Path:
         """Where the run keeps its servers' data and logs."""
         with self._lock, explaining_full_disk(self._folder):
-            if self._janitor is None:
+            if self._janitor is None and not self._is_kept:
                 try:
                     self._create()
                 except OSError:
@@ -88,32 +101,39 @@ class Workspace:
         user: tuple[int, int] | None = None,
         pass_fds: Sequence[int] = (),
     ) -> Child:
-        """Start a child that cannot outlive the run. Its output is appended to `log`."""
-        with explaining_full_disk(log), open(log, "ab", opener=_private) as output:
-            process = subprocess.Popen(
-                ["/bin/sh", "-c", _GATE, "seamkit", *argv],
+        """Start a child that cannot outlive the run. Its output is appended to `log`.
+
+        No shell comes between, since one would drop variables such as `spring.profile` and `DYLD_*`.
+        """
+        # If the run is killed before it has recorded the process, the janitor knows it by its output.
+        self._add_to_ledger({"starting": os.path.realpath(log)})
+        with explaining_full_disk(log), open(log, "ab", opener=_open_private) as output:
+            start: Callable[..., subprocess.Popen[Any]] = partial(
+                subprocess.Popen,
                 cwd=cwd,
-                env=env,
-                stdin=subprocess.PIPE,
+                env={**env, "PWD": str(cwd)} if "PWD" in env else env,
+                stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
                 umask=0o022,
-                user=user and user[0],
-                group=user and user[1],
-                extra_groups=user and [],
+                user=user[0] if user else None,
+                group=user[1] if user else None,
+                extra_groups=[] if user else None,
                 pass_fds=pass_fds,
             )
+            try:
+                process = start(argv)
+            except OSError:
+                # The shell runs a script that has no `#!` line. Of anything else it logs what is wrong.
+                process = start(["/bin/sh", "-c", 'exec "$@"', "seamkit", *argv])
         record = ProcessRecord(process.pid, start_time(process.pid), stop_signal)
-        assert process.stdin
-        with process.stdin as gate:
-            self._note(_entry(record))
-            gate.write(b"\n")
-        return Child(process, record, partial(self._note_end, record))
+        self._add_to_ledger(_process_entry(record) | {"log": os.path.realpath(log)})
+        return Child(process, record, partial(self._add_end_to_ledger, record))
 
     @contextmanager
-    def minding_command(self) -> Iterator[dict[str, str]]:
-        """If the run is killed within the block, so is all that was started with the variables given."""
+    def guarding_command(self) -> Iterator[dict[str, str]]:
+        """Yield variables for the user's command. If the run is killed, so is each process that has them."""
         file = self.write_private(cleanup.COMMAND, "{}")
         try:
             yield {LINEAGE: f"{os.environ.get(LINEAGE, '')} {self._folder.name}".strip()}
@@ -121,53 +141,64 @@ class Workspace:
             file.unlink(missing_ok=True)
 
     def note_command(self, pid: int) -> None:
-        """Name the command's first process, which may discard the variables of `minding_command`."""
-        self.write_private(cleanup.COMMAND, json.dumps(_entry(ProcessRecord(pid, start_time(pid)))))
+        """Name the command's first process, which may discard the variables of `guarding_command`."""
+        self.write_private(cleanup.COMMAND, json.dumps(_process_entry(ProcessRecord(pid, start_time(pid)))))
 
     def track_compose(self, project: str) -> None:
         """Remove this compose project's containers, networks and volumes with the run."""
-        self._note({"compose": project, "host": os.environ.get("DOCKER_HOST")})
+        self._add_to_ledger({"compose": project, "host": os.environ.get("DOCKER_HOST")})
+
+    def track_segment(self, file: Path, line: int) -> None:
+        """Remove with the run the shared-memory segment that a server names in this line of a file."""
+        self._add_to_ledger({"segment": str(file), "line": line, "boot": cleanup.boot_id()})
+
+    def track_placeholder(self, path: Path) -> None:
+        """Remove this stand-in for a server's socket file with the run, unless another run is using it."""
+        self._add_to_ledger({"placeholder": str(path)})
 
     def write_private(self, name: str, text: str) -> Path:
         """Write a file that holds secrets. Readers see all of it or nothing."""
         path = self.folder / name
         draft = path.with_name(f"{path.name}.draft")
-        with explaining_full_disk(draft), open(draft, "w", encoding="utf-8", opener=_private) as file:
+        with explaining_full_disk(draft), open(draft, "w", encoding="utf-8", opener=_open_private) as file:
             file.write(text)
         return draft.replace(path)
 
     def keep(self) -> None:
         """Leave everything running after this process ends, until `cleanup.clean` is called."""
         (self.folder / cleanup.KEPT).touch()
+        self._is_kept = True
         self._dismiss_janitor()
 
-    def hurry(self, settings: Settings) -> None:
-        """This process is about to exit. Let the janitor remove containers, which takes Docker a while.
+    def defer_removal(self, settings: Settings) -> None:
+        """Leave the slow removal of containers and data to the janitor, as this process is about to exit.
 
-        Not where leaks fail the run, or where the user chose the state folder and may delete it next.
+        This does nothing where leaks fail the run, or where the user chose the state folder and may delete
+        it next.
         """
         if not (settings.strict_leaks or settings.state_dir):
             self.left_to_janitor = []
 
     def close(self) -> list[str]:
-        """Remove everything, and name what was still there."""
+        """Remove all that the ledger names. Returns the leaks: the things that were still there."""
         if self._janitor is None:
             return []
-        if self.left_to_janitor:
-            return self._hand_over(self.left_to_janitor)
+        # Only servers have folders in this one. Without any, removing it is cheaper than waking the janitor.
+        if self.left_to_janitor or (self.left_to_janitor == [] and any(self._folder.glob("*/"))):
+            return self._leave_to_janitor(self.left_to_janitor)
         try:
             return cleanup.clean(self._folder)
         finally:
             self._dismiss_janitor()
 
-    def _hand_over(self, containers: list[str]) -> list[str]:
+    def _leave_to_janitor(self, containers: list[str]) -> list[str]:
+        """Stop the processes, and wake the janitor to remove the rest. Returns the leaks."""
         janitor, self._janitor = self._janitor, None
-        assert janitor and janitor.stdin
+        assert janitor
         try:
-            return cleanup.stop_processes(self._folder) + cleanup.strays(self._folder, containers)
+            return cleanup.stop_processes(self._folder) + cleanup.leaked_containers(self._folder, containers)
         finally:
-            janitor.stdin.close()
-            janitor.returncode = 0  # it outlives this process on purpose, which Popen would warn of
+            janitor.communicate(b"\n")
 
     def _create(self) -> None:
         state = self._folder.parent
@@ -179,7 +210,7 @@ class Workspace:
                 remedy="Set SEAMKIT_STATE_DIR to a folder of your own.",
             )
         self._janitor = janitor = subprocess.Popen(
-            ["/bin/sh", "-c", _JANITOR, sys.executable, self._folder],
+            ["/bin/sh", "-c", _JANITOR_SCRIPT, sys.executable, self._folder],
             cwd="/",
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -195,14 +226,14 @@ class Workspace:
         self._folder.chmod(0o711)
         (self._folder / cleanup.OWNER).write_text(self.owner.mark())
 
-    def _note(self, entry: Mapping[str, object]) -> None:
+    def _add_to_ledger(self, entry: Mapping[str, object]) -> None:
         path = self.folder / cleanup.LEDGER
-        with explaining_full_disk(path), open(path, "a", opener=_private) as ledger:
+        with explaining_full_disk(path), open(path, "a", opener=_open_private) as ledger:
             ledger.write(json.dumps(entry) + "\n")
 
-    def _note_end(self, record: ProcessRecord) -> None:
+    def _add_end_to_ledger(self, record: ProcessRecord) -> None:
         # Neither a full disk nor a run that has been closed may keep a child from being stopped.
-        with suppress(OSError), open(self._folder / cleanup.LEDGER, "a", opener=_private) as ledger:
+        with suppress(OSError), open(self._folder / cleanup.LEDGER, "a", opener=_open_private) as ledger:
             ledger.write(json.dumps({"ended": asdict(record)}) + "\n")
 
     def _dismiss_janitor(self) -> None:
@@ -213,9 +244,44 @@ class Workspace:
             janitor.communicate()
 
 
-def _entry(record: ProcessRecord) -> dict[str, object]:
+def _process_entry(record: ProcessRecord) -> dict[str, object]:
     return {"process": asdict(record), "boot": cleanup.boot_id()}
 
 
-def _private(path: str, flags: int) -> int:
+def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
+
+
+def disk_full(where: object, evidence: str) -> SeamkitError:
+    """The error for a disk with no room."""
+    return SeamkitError(
+        "INTEGRATION.DISK_FULL",
+        f"there is no space left in {where}",
+        evidence,
+        "Free some space. SEAMKIT_STATE_DIR moves the servers' data, and SEAMKIT_CACHE_DIR the downloads.",
+    )
+
+
+def tells_of_full_disk(output: str) -> bool:
+    """Whether a program's output holds the system's message for a full disk."""
+    return bool(_DISK_FULL_MESSAGE.search(output))
+
+
+def is_full(folder: Path) -> bool:
+    """Whether the folder's file system has no bytes or no inodes to spare."""
+    with suppress(OSError):
+        room = os.statvfs(folder)
+        # Some file systems count no inodes.
+        return room.f_bavail * room.f_frsize < _LEAST_BYTES or (room.f_files > 0 and room.f_favail == 0)
+    return False
+
+
+@contextmanager
+def explaining_full_disk(path: Path) -> Iterator[None]:
+    """Turn the system's error for a full disk into seamkit's, which names the folder of `path`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise disk_full(Path(error.filename or path).parent, str(error)) from None

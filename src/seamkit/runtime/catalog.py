@@ -1,4 +1,7 @@
-"""Turns `[tool.seamkit.services]` into `Service` objects, refusing what cannot work."""
+"""Turns `[tool.seamkit.services]` into `Service` objects, and chooses the provider for each.
+
+A configuration that cannot work is refused here, before anything starts.
+"""
 
 import keyword
 import pkgutil
@@ -9,27 +12,30 @@ from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from seamkit import services as built_in
-from seamkit.config.editions import with_defaults
-from seamkit.config.extras import install_remedy
 from seamkit.config.project import Project
 from seamkit.config.validation import invalid, suggest, validate
-from seamkit.core.errors import ConfigError, describe
-from seamkit.core.graph import layers
+from seamkit.core.errors import ConfigError, describe, install_remedy
+from seamkit.core.schedule import layers
+from seamkit.providers.docker import compose_problem, engine_answers, seems_out_of_reach
 from seamkit.spi import Service
-from seamkit.spi.templates import check_exports
+from seamkit.spi.exports import check_exports
 
 _RESERVED = ("request", "correlation_id", "clean_slate", "pytestconfig", "relay")
 
 
+Provider = Literal["compose", "native"]
+
+
 def built_in_types() -> list[str]:
+    """The names of seamkit's own service types."""
     return [module.name for module in pkgutil.iter_modules(built_in.__path__)]
 
 
 def known_types(project: Project | None = None) -> dict[str, type[Service[Any]]]:
-    """Every built-in type, and those that `project` adds. A test run should not pay for importing them."""
+    """The classes of all built-in types and of the project's own. This is too slow for a test run."""
     tables = project.settings.services if project else {}
     kinds = {kind: kind for kind in built_in_types()} | {
         str(table.get("type", key)): key for key, table in tables.items()
@@ -39,13 +45,15 @@ def known_types(project: Project | None = None) -> dict[str, type[Service[Any]]]
 
 
 def load_services(project: Project) -> dict[str, Service[Any]]:
+    """The project's services by key. Refuses cycles, and two claims to one export or port."""
     services = {key: load_service(key, table, project) for key, table in project.settings.services.items()}
     layers(dependency_graph(services), services)
     holders: dict[str, str] = {}
     for key, service in services.items():
-        port = service.config.local_port
         claims = [f"export {name}" for name in service.config.export]
-        for claim in claims + [f"have local_port {port}"] * bool(port):
+        if service.config.local_port:
+            claims.append(f"have local_port {service.config.local_port}")
+        for claim in claims:
             if holders.setdefault(claim, key) != key:
                 raise invalid(f"the services {holders[claim]} and {key} both {claim}")
     return services
@@ -56,6 +64,7 @@ def dependency_graph(services: dict[str, Service[Any]]) -> dict[str, Sequence[st
 
 
 def load_service(key: str, table: dict[str, Any], project: Project) -> Service[Any]:
+    """Validate one table of `[tool.seamkit.services]`, and make its service."""
     where = f"tool.seamkit.services.{key}"
     if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", key) or len(key) > 24:
         raise invalid(
@@ -65,10 +74,9 @@ def load_service(key: str, table: dict[str, Any], project: Project) -> Service[A
     if key in _RESERVED or keyword.iskeyword(key):
         raise invalid(f"{where}: the name {key!r} is reserved", "Choose another key.")
     kind = table.get("type", key)
-    made_by = service_class(kind, where, project.root)
-    config = validate(made_by.config_class, {**table, "type": kind}, where)
-    config = with_defaults(config, project.settings.edition, f"services.{kind}.")
-    service = made_by(key, config, project)
+    service_type = service_class(kind, where, project.root)
+    config = validate(service_type.config_class, {**table, "type": kind}, where)
+    service = service_type(key, config, project)
     _check_server_keys(service, where)
     check_exports(config.export, ("url", "host", "port", *service.export_fields), where)
     return service
@@ -89,14 +97,14 @@ def require_drivers(service: Service[Any]) -> None:
 
 
 def import_drivers(service: Service[Any]) -> None:
-    """Two threads that enter one package by different modules can each get it half made."""
-    # Its own start meets the same error, and reports it.
+    """Import the drivers before threads start: two that import one package can get it half made."""
+    # Starting the server meets the same error, and reports it.
     with suppress(Exception):
         require_drivers(service)
 
 
 def import_lease(service: Service[Any]) -> None:
-    """A built-in type puts this import off until it is needed. It can be done while its server starts."""
+    """Import a built-in type's slow lease module early, while its server starts."""
     if (package := type(service).__module__).startswith("seamkit.services."):
         with suppress(Exception):  # Making the lease meets the same error, and reports it.
             import_module(f"{package}.lease")
@@ -104,12 +112,13 @@ def import_lease(service: Service[Any]) -> None:
 
 def _check_server_keys(service: Service[Any], where: str) -> None:
     written = service.config.model_fields_set
-    for name in sorted(written & set(service.dedicated_keys)):
-        if not service.dedicated:
-            raise invalid(f"{where}.{name} is for a server of the worker's own", 'Add server = "dedicated".')
-    for name in sorted(written & {"server", "local_port", "faults"}):
-        if not service.has_server:
-            raise invalid(f"{where}.{name} is for a type that has a server")
+    for_dedicated = sorted(written & set(service.dedicated_keys))
+    if for_dedicated and not service.dedicated:
+        cause = f"{where}.{for_dedicated[0]} is for a server of the worker's own"
+        raise invalid(cause, 'Add server = "dedicated".')
+    for_servers = sorted(written & {"server", "local_port", "faults"})
+    if for_servers and not service.has_server:
+        raise invalid(f"{where}.{for_servers[0]} is for a type that has a server")
 
 
 def service_class(kind: object, where: str, root: Path) -> type[Service[Any]]:
@@ -138,3 +147,32 @@ def _third_party_class(kind: str, where: str, root: Path) -> type[Service[Any]]:
     if missing := sorted(found.__abstractmethods__) + ([] if hasattr(found, "code") else ["code"]):
         raise invalid(f"{where}.type: {kind} does not define {', '.join(missing)}")
     return found
+
+
+def choose_provider(service: Service[Any]) -> Provider:
+    """The provider of a new server: the `provider` setting, unless the type allows only one."""
+    if not service.runs_natively:
+        return "compose"
+    provider = service.project.settings.provider
+    if service.compose_profile() is None:
+        return "native"
+    if provider == "auto":
+        is_usable = engine_answers() and not (
+            seems_out_of_reach(service.project.settings) or compose_problem()
+        )
+        return "compose" if is_usable else "native"
+    return provider
+
+
+def pin_of(service: Service[Any], provider: Provider) -> str:
+    """A description of the version, and the digest or lock, that `provider` would run."""
+    profile = service.compose_profile()
+    if provider == "native" or profile is None:
+        from seamkit.providers.native.server import native_pin
+
+        return native_pin(service)
+    if profile.file:
+        return f"{profile.name} in {profile.file.name}"
+    from seamkit.providers.compose.files import image_of
+
+    return image_of(service, profile)

@@ -1,4 +1,9 @@
-"""Lets other processes of a run ask for its servers. A unix socket also crosses a sealed network."""
+"""Lets the other processes of a run ask for its servers.
+
+The process that owns servers has a `StackListener`, and gives its children the address in `SEAMKIT_STACK`.
+They ask through a `StackClient`, in the protocol of `network/ipc.py`. The address is a socket file, so it
+also works from inside a seal.
+"""
 
 import json
 import os
@@ -6,11 +11,11 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from seamkit.core.errors import ConfigError, SeamkitError, ServiceUnavailable, describe
-from seamkit.core.tasks import in_background
+from seamkit.network import ipc
 from seamkit.spi import Server
 
 VARIABLE = "SEAMKIT_STACK"
@@ -19,74 +24,86 @@ _ERRORS = {"unavailable": ServiceUnavailable, "config": ConfigError, "other": Se
 
 
 @dataclass(frozen=True)
-class SharedStack:
-    """The address of another process's stack."""
+class StackClient:
+    """A client of the process that owns the run's servers."""
 
     root: str
     run: str
     socket: str
+    #: A folder for all processes of the run, where that is not the socket's.
+    folder: str = ""
 
     @classmethod
-    def inherited(cls, root: Path) -> "SharedStack | None":
-        """A test may run pytest on some other project, which must not get this one's servers."""
+    def inherited(cls, root: Path) -> "StackClient | None":
+        """The stack that the environment names, unless a test has started pytest on another project."""
         value = os.environ.get(VARIABLE)
         stack = cls(**json.loads(value)) if value else None
         return stack if stack and stack.root == str(root) else None
 
     def variables(self) -> dict[str, str]:
+        """The environment variables by which a child process finds this stack."""
         return {VARIABLE: json.dumps(asdict(self))}
 
-    def ask(self, **request: str) -> Server:
-        """Send the arguments of `Run.answer` to the other process."""
+    def ask(self, **arguments: str) -> Server | None:
+        """Call `Run.answer` in the other process, and return its result or raise its error."""
         try:
-            with socket.socket(socket.AF_UNIX) as connection:
-                connection.settimeout(None)  # a test suite may have set a default
-                connection.connect(self.socket)
-                connection.sendall(f"{json.dumps(request)}\n".encode())
-                with connection.makefile("rb") as answer:
-                    reply = json.loads(answer.read())
+            reply, _ = ipc.ask("server", arguments, to=self.socket)
         except (OSError, ValueError) as error:
-            cause = f"the process that owns this run's servers has gone: {describe(error)}"
+            detail = (
+                "it closed the connection" if isinstance(error, ConnectionResetError) else describe(error)
+            )
+            cause = f"the process that owns this run's servers has gone: {detail}"
             raise SeamkitError("INTEGRATION.STACK_GONE", cause) from None
         if "error" in reply:
-            raise _ERRORS[reply["error"]](*reply["fields"])
-        return Server(**reply["server"])
+            raise error_from(reply)
+        return Server(**reply["server"]) if reply["server"] else None
 
 
 class StackListener:
-    def __init__(self, path: Path, answer: Callable[..., Server]) -> None:
+    """Listens at `path`, and answers each `StackClient.ask` by calling `answer`, which is `Run.answer`."""
+
+    def __init__(
+        self, path: Path, answer: Callable[..., Server | None], **others: Callable[..., object]
+    ) -> None:
+        """`others` answers further requests, as in `ipc.serve_requests`."""
         self.path = path
-        self._server_for = answer
+        self._answer = answer
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)
         try:
             self._socket.bind(str(path))
         except OSError as error:
             self._socket.close()
-            remedy = "Set SEAMKIT_STATE_DIR to a folder with a short path."
-            raise ConfigError(
-                "INTEGRATION.STATE_DIR_UNSAFE", f"cannot listen at {path}: {error}", "", remedy
-            ) from None
+            raise cannot_listen(path, error) from None
         path.chmod(0o600)
-        self._socket.listen(128)
-        in_background("share", self._accept)
+        ipc.serve_requests(self._socket, {"server": self._answer_server, **others})
 
     def close(self) -> None:
+        """Stop listening."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
-    def _accept(self) -> None:
-        with suppress(OSError):
-            while True:
-                in_background("share", partial(self._answer, self._socket.accept()[0]))
+    def _answer_server(self, _: ipc.IncomingRequest, arguments: dict[str, str]) -> dict[str, object]:
+        try:
+            server = self._answer(**arguments)
+        except SeamkitError as error:
+            return error_as_json(error)
+        return {"server": asdict(server) if server else None}
 
-    def _answer(self, connection: socket.socket) -> None:
-        with connection, connection.makefile("r") as request:
-            reply: dict[str, object]
-            try:
-                reply = {"server": asdict(self._server_for(**json.loads(request.readline())))}
-            except SeamkitError as error:
-                kind = next(name for name, cls in _ERRORS.items() if isinstance(error, cls))
-                reply = {"error": kind, "fields": [error.code, error.cause, error.evidence, error.remedy]}
-            connection.sendall(json.dumps(reply).encode())
+
+def error_as_json(error: SeamkitError) -> dict[str, object]:
+    """An error in a form that can be sent to another process."""
+    kind = next(name for name, cls in _ERRORS.items() if isinstance(error, cls))
+    return {"error": kind, "fields": [error.code, error.cause, error.evidence, error.remedy]}
+
+
+def error_from(sent: dict[str, Any]) -> SeamkitError:
+    """The error that `error_as_json` was given."""
+    return _ERRORS[sent["error"]](*sent["fields"])
+
+
+def cannot_listen(path: Path, error: OSError) -> ConfigError:
+    """The error for a socket file that cannot be made in the run's folder, whose path may be too long."""
+    remedy = "Set SEAMKIT_STATE_DIR to a folder with a short path."
+    return ConfigError("INTEGRATION.STATE_DIR_UNSAFE", f"cannot listen at {path}: {error}", remedy=remedy)

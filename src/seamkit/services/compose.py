@@ -1,7 +1,6 @@
 """Any service of the user's own compose file. seamkit cannot slice it, so all workers share it."""
 
 import socket
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
@@ -17,18 +16,33 @@ from seamkit.spi import ComposeProfile, Lease, LeaseRequest, Server, Service, Se
 class ComposeConfig(ServiceConfig):
     """The keys of a service whose type is `compose`."""
 
-    #: One file, or several to merge. None means those that plain compose takes in the project's root.
-    file: Path | Annotated[tuple[Path, ...], Field(min_length=1)] | None = Path("compose.yaml")
-    #: Its name in that file; the key by default.
+    #: A compose file, or a list of files to merge. By default they are the files that plain compose takes in
+    #: the project's root, with the override file.
+    file: Path | Annotated[tuple[Path, ...], Field(min_length=1)] | None = None
+    #: The service's name in those files. By default it is the key.
     service: str | None = None
+    #: The port on which the service listens inside its container.
     port: int = Field(ge=1, le=65535)
+    #: The scheme of the service's URL.
     scheme: str = Field("tcp", pattern=r"^[a-z][a-z0-9+.-]*$")
-    #: Whether containers write to the user's own files and folders, or to copies.
-    bind_mounts: Literal["shared", "copy"] = "shared"
+    #: Whether containers write to copies of your bind mounts (`copy`), or to the originals (`shared`).
+    bind_mounts: Literal["shared", "copy"] = "copy"
+    #: Whether the service stores nothing. Any other is refused by a sweep, since a round would inherit data.
+    stateless: bool = False
 
 
 class ComposeLease(Lease):
-    """The address of the whole server."""
+    """The address of a service of your compose file. Nothing in it is reset between tests."""
+
+    resets_data = False
+
+    def __init__(self, request: LeaseRequest, *, stateless: bool) -> None:
+        super().__init__(request, request.server.url)
+        self._is_stateless = stateless
+
+    def checkpoint(self) -> bool:
+        """Only a service that stores nothing is as it was after a reset."""
+        return self._is_stateless
 
     def reset(self) -> None:
         """Nothing is reset: seamkit does not know what the server stores."""
@@ -53,7 +67,7 @@ class Compose(Service[ComposeConfig]):
 
     def compose_profile(self) -> ComposeProfile:
         """The service, in the user's files."""
-        from seamkit.providers.compose.users_file import UsersProfile
+        from seamkit.providers.compose.model import UsersProfile
 
         first, *overlays = self._files or [self.project.root]
         return UsersProfile(
@@ -65,7 +79,7 @@ class Compose(Service[ComposeConfig]):
         )
 
     def variables(self, host: str, port: int, secret: str) -> dict[str, str]:
-        """Its URL, with the configured scheme."""
+        """The service's URL, with the configured scheme."""
         return {"URL": f"{self.config.scheme}://{host}:{port}"}
 
     def probe(self, server: Server) -> str:
@@ -80,24 +94,8 @@ class Compose(Service[ComposeConfig]):
         return "unknown"
 
     def lease(self, request: LeaseRequest) -> Lease:
-        """The server as it is."""
-        if request.server.provider == "compose":
-            for warning in self._warnings():
-                request.notice(f"seamkit: {self.key}: {warning}")
-        return ComposeLease(request, request.server.url)
-
-    def _warnings(self) -> Iterator[str]:
-        """About defaults that the user did not choose."""
-        from seamkit.providers.compose.model import build_model
-        from seamkit.providers.compose.mounts import writable_sources
-
-        chosen = self.config.model_fields_set
-        if self.config.bind_mounts == "shared" and "bind_mounts" not in chosen:
-            for source in writable_sources(build_model(self, self.compose_profile()).services):
-                yield f'tests can change {source}, a writable bind mount. Set bind_mounts = "copy".'
-        if self._files and "file" not in chosen:
-            for override in self.project.root.glob("*compose.override.y*ml"):
-                yield f"{override.name} is not read. List the files in `file`, or set edition = 2."
+        """A lease on the whole server."""
+        return ComposeLease(request, stateless=self.config.stateless)
 
 
 SERVICE = Compose

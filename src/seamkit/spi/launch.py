@@ -1,5 +1,7 @@
 """How a service describes its server to the native provider."""
 
+import os
+import shutil
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,6 +31,8 @@ class Command:
     env: Mapping[str, str] = field(default_factory=dict)
     #: Its data is thrown away, so the default is not to wait for an orderly shutdown.
     stop_signal: signal.Signals = signal.SIGKILL
+    #: For a server that a client could send to another server's socket file, and that needs none itself.
+    no_unix_sockets: bool = False
 
 
 class Launch(Protocol):
@@ -40,6 +44,8 @@ class Launch(Protocol):
     port: int
     #: A port on 127.0.0.1 for each of the service's `further_ports`.
     ports: Mapping[str, int]
+    #: The addresses to listen on: 127.0.0.1, and ::1 too where clients know the port as `localhost`'s.
+    hosts: Sequence[str]
     #: 32 random hexadecimal digits.
     secret: str
     #: The toolchains' jars; empty where `binaries = "path"`.
@@ -50,6 +56,12 @@ class Launch(Protocol):
 
     def free_port(self) -> int:
         """A further port, for the server's own use."""
+
+    def note_segment(self, file: Path, line: int) -> None:
+        """Have a System V shared-memory segment removed, however the server ends.
+
+        The server will write its key and its id into this line of a file in `folder`, counted from 1.
+        """
 
     def write(self, name: str, text: str) -> Path:
         """Write a file in `folder` that only the server's user can read."""
@@ -68,3 +80,18 @@ class Launch(Protocol):
 
         It differs for each `identity`, and need not exist yet. Fill it by renaming into place.
         """
+
+
+def store_in_cache(launch: Launch, fresh: Path, cached: Path, *finish: str | Path) -> None:
+    """Copy a folder into the cache, whole or not at all. The command `finish` first runs on the copy."""
+    staged = cached.with_name(f"{cached.name}.{os.urandom(4).hex()}")
+    try:
+        launch.run(["cp", "-Rp", fresh, staged])
+        if finish:
+            launch.run([*finish, staged])
+        staged.rename(cached)
+    except OSError:
+        if not cached.is_dir():  # Otherwise another run got there first.
+            raise
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)

@@ -9,23 +9,52 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 from pydantic import Field, PositiveFloat
 
 from seamkit.config.project import Project
-from seamkit.config.section import Section
-from seamkit.spi.diagnosis import Diagnosis
+from seamkit.config.validation import Section
+from seamkit.core.errors import SeamkitError
+from seamkit.core.redaction import redact
 from seamkit.spi.launch import Command, Launch, Toolchain
 from seamkit.spi.lease import Lease, LeaseRequest
 from seamkit.spi.server import Server
 from seamkit.spi.traits import Traits
 
 
+@dataclass(frozen=True)
+class Diagnosis:
+    """The result of one check. `subject` is what was checked, such as a service's key."""
+
+    #: A warning leaves the exit status at 0.
+    status: Literal["ok", "warning", "problem"]
+    subject: str
+    text: str
+
+
+def fine(subject: str, text: str) -> Diagnosis:
+    """Return the result of a check that passed."""
+    return Diagnosis("ok", subject, redact(text))
+
+
+def trouble(subject: str, code: str, cause: str, remedy: str, *, blocks: bool = True) -> Diagnosis:
+    """Return the result of a check that failed: a problem if it `blocks` a run, and else a warning."""
+    return Diagnosis(
+        "problem" if blocks else "warning", subject, str(SeamkitError(code, cause, remedy=remedy))
+    )
+
+
 class ServiceConfig(Section):
     """The keys that every `[tool.seamkit.services.<key>]` table may have."""
 
+    #: A built-in type, or `package.module:Class` for one of your own. The default is the service's key.
     type: str = ""
+    #: Environment variables to set. A value may hold `{url}`, `{host}`, `{port}` and its type's fields.
     export: dict[str, str] = Field(default_factory=dict)
+    #: Services that start first. A test that asks for this one gets those clean too.
     depends_on: tuple[str, ...] = ()
+    #: Another image to use under compose. `SEAMKIT_<KEY>_IMAGE` sets it too.
     image: str | None = None
+    #: The seconds that the server may take to become healthy. Downloads do not count.
     startup_timeout: PositiveFloat = 120.0
-    #: In place of the top-level key.
+    #: When this service starts, in place of the top-level `start`. A lazy `process` runs only for the
+    #: tests that ask for it.
     start: Literal["lazy", "eager"] | None = None
     #: Whether all workers share one server, or each has its own.
     server: Literal["shared", "dedicated"] = "shared"
@@ -35,6 +64,8 @@ class ServiceConfig(Section):
     local_hosts: tuple[str, ...] = ()
     #: Whether clients go through a relay that can fail on purpose.
     faults: bool = False
+    #: Whether tests may have the bridge's own login, where no restricted one can be made.
+    trust_bridge: bool = False
 
 
 class Port(NamedTuple):
@@ -52,7 +83,8 @@ class ComposeProfile:
     By default it is the service `name` in the shipped `compose/<name>.yaml`. seamkit fills in these
     variables of that file, where <NAME> is `name` in capitals: `SEAMKIT_<NAME>_IMAGE`, `_SECRET`,
     `_HOSTNAME` (its name on the internal network), and `_ADDRESS` and `_PORT` (where tests reach
-    its relay; a file that uses `_PORT` has its relay started first).
+    its relay; a file that uses `_PORT` has its relay started first). `_FREE_PORT` is a port on which
+    the lease may listen.
     """
 
     name: str
@@ -107,7 +139,7 @@ class Service(ABC, Generic[ConfigT]):
 
     @property
     def runs_natively(self) -> bool:
-        """Where it does not, compose runs it whatever the `provider` setting says."""
+        """Whether it can run as a local process. If not, compose runs it whatever `provider` says."""
         return type(self).native_command is not Service.native_command
 
     @property
@@ -124,6 +156,13 @@ class Service(ABC, Generic[ConfigT]):
         """The ports that tests need besides that of `URL`, by a name in capitals."""
         return {}
 
+    def local_ports(self) -> Mapping[str, int]:
+        """The fixed ports that a dedicated native server takes itself inside a seal, with no relay.
+
+        The keys are `URL` and those of `further_ports`. A type whose lease has a proxy of its own gives none.
+        """
+        return {"URL": self.config.local_port} if self.config.local_port else {}
+
     def bridge_defaults(self, server: Server) -> dict[str, str]:
         """Values for the `bridge_variables` that were left out. The seal must know every address."""
         return {}
@@ -136,7 +175,7 @@ class Service(ABC, Generic[ConfigT]):
         """For `seamkit doctor`: raise what `lease` would about the project's files, with no server."""
 
     def compose_profile(self) -> ComposeProfile | None:
-        """None where the compose provider cannot run this service."""
+        """How to run the server in a container. None where the compose provider cannot run it."""
         return None
 
     def toolchains(self) -> Sequence[Toolchain]:
@@ -168,6 +207,14 @@ class Service(ABC, Generic[ConfigT]):
     @abstractmethod
     def lease(self, request: LeaseRequest) -> Lease:
         """Make this worker's slice, in its seeded state. Several processes may do so at once."""
+
+    def prepare_reuse(self, server: Server) -> Callable[[], bool] | None:
+        """Note the state of a new dedicated server that `seamkit up` keeps warm.
+
+        The function that this returns is called after each run. It ends the run's connections, removes its
+        data, and says whether the server is seen to be as it was. If not, or with None, it is replaced.
+        """
+        return None
 
     def reap(self, server: Server, *, dry_run: bool = False) -> list[str]:
         """Remove what dead runs left on a shared server, and name each thing."""

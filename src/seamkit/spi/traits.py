@@ -1,80 +1,104 @@
-"""What a service type says about itself to `init`, `doctor`, the lint, the guard and the seal."""
+"""What a service type says about itself to `init`, `doctor`, the lint, the guard and the seal.
 
+Each built-in type has its `Traits` in a `traits.py`. Every run loads all of those files, whichever types it
+uses, so they import little at the top and nothing of their own package.
+"""
+
+import os
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 #: The usual endings of a variable that holds a whole address.
 URL_ENDING = "(URL|URI|DSN)"
+#: For `native_destinations`: the variables of the process that is connecting, which may be a child.
+client_variables: ContextVar[Mapping[str, str]] = ContextVar("client_variables", default=os.environ)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """Plain data, so that it is cheap to import. Every pattern must match a whole name."""
+    """How seamkit recognises a type of server in a project's code, files and variables.
 
-    #: Modules that talk to it.
+    Every field is optional. A pattern is a regular expression that must match a whole name, unless its field
+    says that it is searched for.
+    """
+
+    #: The Python modules that talk to the server.
     drivers: tuple[str, ...] = ()
     #: A pattern for the calls in those modules that make a client, besides the usual `connect` and the like.
     connects: str = ""
-    #: By module, the callables that connect in C, out of sight of Python's sockets.
+    #: For each module, the callables that connect in C, where Python's sockets do not see them.
     native_clients: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: `"package.module:function"` that tells the guard where such a call leads. Given the module's name, the
     #: arguments and the keywords, it yields (host or socket file, port, database).
     native_destinations: str = ""
-    #: Modules and calls that imitate it in memory.
+    #: The modules and calls that imitate the server in memory.
     stand_ins: tuple[str, ...] = ()
-    #: Libraries that answer in a driver's place, so that a unit test's call goes nowhere.
+    #: The libraries that answer in a driver's place, so that a unit test's call goes nowhere.
     interceptors: tuple[str, ...] = ()
-    #: A pattern for the distributions, and `[extras]`, that show a project to use it.
+    #: A pattern for the distributions, and `[extras]`, that show that a project uses the server.
     requirements: str = ""
-    #: A pattern for the last part of its images' names.
+    #: A pattern for the last part of the names of the server's images.
     images: str = ""
-    #: Its URL schemes, each with its default port. The first is the usual one.
+    #: The server's URL schemes, each with its default port. The first is the usual one.
     schemes: Mapping[str, int] = field(default_factory=dict)
-    #: Where its clients look for a unix socket by default. `{port}` stands for the port.
+    #: Where clients look for a unix socket by default. `{port}` stands for the port.
     socket_files: tuple[str, ...] = ()
     #: Patterns for the end of a variable's name, each with the export that such a variable wants.
     variables: Mapping[str, str] = field(default_factory=dict)
-    #: What `init` exports where the project reads no such variable.
+    #: The variables that `init` exports where the project reads none that matches `variables`.
     usual_exports: Mapping[str, str] = field(default_factory=dict)
-    #: What its drivers read by themselves. `init` always exports these.
+    #: The variables that the drivers read by themselves. `init` always exports these.
     driver_exports: Mapping[str, str] = field(default_factory=dict)
-    #: Attributes of nixpkgs. `{version}` stands for the service's version.
+    #: The packages of nixpkgs for `init --flake`. `{version}` stands for the service's version.
     nix_packages: tuple[str, ...] = ()
-    #: Whether a project's migration files are, unless a service names them, this type's.
+    #: Whether the gate takes migration files that no service names to be for this type.
     owns_migrations: bool = False
-    #: Whether it stands in for a partner's HTTP API.
+    #: Whether the server stands in for a partner's HTTP API.
     serves_stubs: bool = False
 
-    # The rest is for `init` and `doctor` alone.
-
-    #: Ports at which projects usually run it, where it has no scheme of its own.
+    #: The ports at which projects usually run the server, besides those of `schemes`.
     usual_ports: tuple[int, ...] = ()
-    #: A pattern to search a project's Python files for, where no requirement shows its use.
+    #: A pattern that `init` searches Python files for, where no requirement shows that the server is used.
     code_signs: str = ""
-    #: A project with SQL migrations is taken to use it, unless a requirement or image matches this pattern.
+    #: If set, `init` assumes this type for a project with SQL migrations, unless one of its requirements or
+    #: images matches this pattern.
     assumed_unless: str = ""
-    #: Like `variables`, for those that only a dedicated server can serve.
+    #: Like `variables`, for the variables that only a dedicated server can serve.
     dedicated_variables: Mapping[str, str] = field(default_factory=dict)
-    #: What its drivers read for the parts that an address leaves out. Exported where a suite relies on them.
+    #: The variables that drivers read for the parts that an address leaves out. `init` exports them where a
+    #: suite relies on them.
     fallback_exports: Mapping[str, str] = field(default_factory=dict)
-    #: Its images' variables, each with the key of `dedicated_keys` that it sets.
+    #: The variables of the server's images, each with the key of `Service.dedicated_keys` that it sets.
     image_login: Mapping[str, str] = field(default_factory=dict)
-    #: Those keys' values in an image that is given no variable.
+    #: The values of those keys in an image that is given no variable.
     default_login: Mapping[str, str] = field(default_factory=dict)
-    #: Whether, with `password = ""`, its server takes whatever password a client offers.
+    #: Whether the server, with `password = ""`, takes whatever password a client offers.
     can_trust_anyone: bool = False
-    #: Its programs that make what they are given the name of, each with that key.
+    #: The programs that create a database or a user, such as `createdb`, each with the key that it sets.
     login_programs: Mapping[str, str] = field(default_factory=dict)
-    #: Django's backends for it, the usual one first. Its table must then have the key `django`.
+    #: The SQL that makes a further database, with `{name}`. Only a SQL server has it.
+    create_database: str = ""
+    #: The SQL that makes a further user with every right, with `{name}` and `{password}`.
+    create_user: str = ""
+    #: The option that gives the server its password on a container's command line.
+    password_option: str = ""
+    #: Patterns to search variables' names for. `init` exports no such variable, as no lease can serve it.
+    unserved_variables: tuple[str, ...] = ()
+    #: Images that are built for amd64 only, which `seamkit pin` accepts all the same.
+    amd64_only_images: tuple[str, ...] = ()
+    #: Django's backends for the server, the usual one first. The type must then have the key `django`.
     django_engines: tuple[str, ...] = ()
-    #: SQLAlchemy's drivers for it, as in `scheme+driver://`, the preferred one first.
+    #: SQLAlchemy's drivers for the server, as in `scheme+driver://`, the preferred one first.
     sqlalchemy_drivers: tuple[str, ...] = ()
-    #: `"package.module:function"`, imported only by `init`, which calls it with the `ServiceDraft` to finish.
+    #: `"package.module:function"` that finishes the table that `init` proposes. It is called with a
+    #: `seamkit.spi.draft.Draft`, and returns the list of drafts to write, usually that one.
     proposer: str = ""
-    #: Likewise for `doctor`, which calls it with the service's key and the `ProjectFiles`, for diagnoses.
+    #: `"package.module:function"` that `doctor` calls with the service's key and the project's
+    #: `seamkit.spi.draft.Files`. It yields a `seamkit.spi.service.Diagnosis` for each line to print.
     adviser: str = ""
 
     @property
     def default_ports(self) -> tuple[int, ...]:
-        """Where a client that was told nothing looks for it, the usual port first."""
+        """The ports of `schemes` and `usual_ports`, the usual one first."""
         return tuple(dict.fromkeys((*self.schemes.values(), *self.usual_ports)))

@@ -1,4 +1,4 @@
-"""Questions about what has been committed, and their waiting forms."""
+"""The methods of a SQL lease that count committed rows, and wait until rows are committed."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ Where = Mapping[str, object] | None
 
 
 class Waits(ABC, Generic[QueryT, ParamsT]):
-    """The oracles of a SQL lease, for a driver with these types of query and parameters."""
+    """A base of both SQL leases. Its type parameters are the driver's types of query and parameters."""
 
     @abstractmethod
     def committed(self, sql: QueryT, params: ParamsT | None = None) -> list[Any]:
@@ -52,7 +52,10 @@ class Waits(ABC, Generic[QueryT, ParamsT]):
                 raise OracleFailed(f"{fail_on!r} has rows", repr(contrary))
             return self.committed(sql, params)
 
-        return _wait(look, bool, timeout, f"a row for {sql!r}")
+        try:
+            return eventually(look, timeout=timeout)
+        except OracleTimeout as error:
+            raise _not_committed(f"a row for {sql!r}", timeout, error.last_seen) from None
 
     def wait_for_count(
         self, table: TableName, count: int, where: Where = None, *, timeout: float = TIMEOUT
@@ -83,7 +86,7 @@ class Waits(ABC, Generic[QueryT, ParamsT]):
         _wait(lambda: self.row_version(table, where, column=column), reached, timeout, wanted)
 
 
-def _wait(look: Callable[[], T], holds: Callable[[T], bool], timeout: float, wanted: str) -> T:
+def _wait(look: Callable[[], T], holds: Callable[[T], bool], timeout: float, wanted: str) -> None:
     __tracebackhide__ = True
     seen: list[T] = []
 
@@ -94,8 +97,11 @@ def _wait(look: Callable[[], T], holds: Callable[[T], bool], timeout: float, wan
     try:
         eventually(check, timeout=timeout)
     except OracleTimeout:
-        raise OracleTimeout(f"{wanted} was not committed within {timeout:g} s", seen[0]) from None
-    return seen[0]
+        raise _not_committed(wanted, timeout, seen[0]) from None
+
+
+def _not_committed(wanted: str, timeout: float, last_seen: object) -> OracleTimeout:
+    return OracleTimeout(f"{wanted} was not committed within {timeout:g} s", last_seen)
 
 
 def _parts(table: TableName) -> tuple[str, ...]:

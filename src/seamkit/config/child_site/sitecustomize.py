@@ -1,8 +1,8 @@
-"""Starts in each Python child that seamkit protects, and filters what it reads from `.env` files.
+"""Starts in each Python child that seamkit protects. It starts the guard there, and filters `.env` files.
 
 Variables that name a database read as seamkit set them, so `override=True` cannot bring the developer's
 back. It also lets a migration import what the tests can. It may run under another Python than
-seamkit's, so it imports nothing of seamkit.
+seamkit's, so it does not import the `seamkit` package.
 """
 
 import builtins
@@ -23,7 +23,7 @@ _LOADERS = ("dotenv.main", "environ.environ")
 _real_open = io.open
 
 
-def _pinned(line: "re.Match[str]") -> str:
+def _with_overridden_value(line: "re.Match[str]") -> str:
     name = line[2].upper() if line[2].upper() in _VALUES else line[2]
     if name not in _VALUES:
         return line[0]
@@ -36,12 +36,21 @@ def _open(file, mode="r", buffering=-1, encoding=None, errors=None, *others, **o
     if not (reads and (by_loader or re.fullmatch(_FILES, Path(os.fsdecode(file)).name))):
         return _real_open(file, mode, buffering, encoding, errors, *others, **options)
     with _real_open(file, encoding="utf-8", errors="surrogateescape", newline="") as real:
-        content = io.BytesIO(_ASSIGNMENT.sub(_pinned, real.read()).encode(errors="surrogateescape"))
+        content = io.BytesIO(
+            _ASSIGNMENT.sub(_with_overridden_value, real.read()).encode(errors="surrogateescape")
+        )
     content.name = os.fspath(file)
     return content if mode == "rb" else io.TextIOWrapper(content, encoding, errors)
 
 
-def _run_the_one_that_this_hides() -> None:
+def _start_the_guard() -> None:
+    """The few modules that it needs use the standard library alone, and are loaded under another name."""
+    package = sys.modules["_seamkit"] = type(sys)("_seamkit")
+    package.__path__ = [str(Path(__file__).parents[2])]
+    importlib.import_module("_seamkit.egress.in_child").start()
+
+
+def _run_hidden_sitecustomize() -> None:
     sys.path[:] = [folder for folder in sys.path if folder != str(Path(__file__).parent)]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if spec and spec.loader:
@@ -49,7 +58,13 @@ def _run_the_one_that_this_hides() -> None:
 
 
 if __name__ == "sitecustomize":
-    builtins.open = io.open = _open
-    _run_the_one_that_this_hides()
+    if _VALUES:
+        builtins.open = io.open = _open
+    if ("SEAMKIT_GUARD" in os.environ or "SEAMKIT_DJANGO_LEASES" in os.environ) and sys.version_info >= (
+        3,
+        9,
+    ):
+        _start_the_guard()
+    _run_hidden_sitecustomize()
     # Last, so that a folder of migrations named `alembic` does not hide the package.
     sys.path += filter(None, os.environ.get("SEAMKIT_PROJECT_PATH", "").split(os.pathsep))

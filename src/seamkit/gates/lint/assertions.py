@@ -1,14 +1,19 @@
-"""ERR_ASSERTION_FREE_TEST_DETECTED: a test that holds nothing able to fail it on purpose."""
+"""The rule ERR_ASSERTION_FREE_TEST_DETECTED: a test that holds nothing able to fail it on purpose.
+
+A check is an `assert`, a known call such as `pytest.raises`, `raise_for_status()`, `check=True` or
+WebTest's `status=`, warnings turned into errors, a `raise` under a condition, or an `assert` in a script
+that the test holds as a string. It may be in a helper, or in a fixture after its `yield`. A check that is
+constant, cannot be reached, or has its failure swallowed does not count.
+"""
 
 import ast
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from seamkit.gates.lint.helpers import Helpers
-from seamkit.gates.lint.source import Definition, Function, Hit, Source, callee, last_name, parameters
+from seamkit.gates.source import Definition, Function, Helpers, Hit, Source, callee, last_name, parameters
 
-# Names that settle it wherever they come from.
+# Calls that count as checks wherever they come from.
 _CHECKS = re.compile(
     r"fail(If\w*|Unless\w*)?|raises|warns|deprecated_call|Raises(Group|Exc)|does_not_raise"
     r"|eventually(_async)?|never|raise_for_status|(no_)?(fnmatch|re_match)_lines?(_random)?"
@@ -31,7 +36,7 @@ _HOLDERS = ast.keyword | ast.Call | ast.List | ast.Tuple | ast.Dict | Function
 _CATCHES_ASSERTIONS = ("AssertionError", "Exception", "BaseException")
 
 
-def find(source: Source, helpers: Helpers, declared: Sequence[str]) -> Iterator[Hit]:
+def find_tests_without_checks(source: Source, helpers: Helpers, declared: Sequence[str]) -> Iterator[Hit]:
     """The tests of the file that check nothing. `declared` names further calls that check."""
     for test in source.tests:
         if not _is_exempt(source, test) and not _Search(source, helpers, declared).test_checks(test):
@@ -41,7 +46,7 @@ def find(source: Source, helpers: Helpers, declared: Sequence[str]) -> Iterator[
 
 def _is_exempt(source: Source, test: Function) -> bool:
     body = test.body[1:] if ast.get_docstring(test) else test.body
-    first = getattr(body[0], "value", None) or getattr(body[0], "exc", None) if body else None
+    first = (getattr(body[0], "value", None) or getattr(body[0], "exc", None)) if body else None
     return (
         (isinstance(first, ast.Call) and last_name(first) in ("skip", "skipTest", "SkipTest"))
         or not _EXEMPT_MARKS.isdisjoint(map(last_name, source.marks(test)))
@@ -50,7 +55,7 @@ def _is_exempt(source: Source, test: Function) -> bool:
 
 
 class _Search:
-    """Follows one test into the helpers it uses."""
+    """Looks for a check in one test, and in the helpers and fixtures that it uses."""
 
     def __init__(self, home: Source, helpers: Helpers, declared: Sequence[str]) -> None:
         self._home = home
@@ -69,7 +74,7 @@ class _Search:
         )
 
     def _checks_afterwards(self, name: str) -> bool:
-        """A fixture's checks count after its `yield`; those before it are about the set-up."""
+        """Whether a fixture checks after its `yield`. Checks before that are about the set-up."""
         if found := self._helpers.fixture(self._home, name):
             nodes = list(_reachable(found[1]))
             if yields := [node.lineno for node in nodes if isinstance(node, ast.Yield)]:
@@ -87,7 +92,7 @@ class _Search:
         if isinstance(node, ast.Assert):
             return not _always_true(node.test) and not _is_swallowed(source, node)
         if isinstance(node, ast.Raise):
-            return _is_verdict(source, node)
+            return _is_checking_raise(source, node)
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             return not isinstance(source.parents[node], ast.Expr) and bool(_SCRIPT_CHECKS.search(node.value))
         if isinstance(node, ast.withitem):
@@ -113,7 +118,7 @@ class _Search:
     def _call_checks(self, source: Source, call: ast.Call) -> bool:
         dotted = source.dotted(call.func)
         name = dotted.rpartition(".")[2] or last_name(call)
-        if any(fnmatchcase(each, pattern) for pattern in self._declared for each in (name, dotted)):
+        if any(fnmatchcase(spelling, pattern) for pattern in self._declared for spelling in (name, dotted)):
             return True
         if _is_empty_check(source, call, name) or _is_swallowed(source, call):
             return False
@@ -124,27 +129,28 @@ class _Search:
         likely = bool(_LIKELY_CHECKS.fullmatch(name))
         if found := self._definitions(source, call.func):
             raises = (isinstance(node, ast.Raise) for _, helper in found for node in ast.walk(helper))
-            return any(self._checks(*each) for each in found) or (likely and any(raises))
+            return any(self._checks(other, helper) for other, helper in found) or (likely and any(raises))
         return likely
 
     def _definitions(self, source: Source, node: ast.expr) -> list[tuple[Source, Function]]:
+        """The helpers that a name may stand for. For a class, they are its special methods."""
         name = source.dotted(node).rpartition(".")[2] or last_name(callee(node))
         names = (name, "__init__", "__call__", "__exit__", "__aexit__") if name[:1].isupper() else (name,)
         found = [
             (other, function)
-            for each in names
+            for wanted in names
             for start in dict.fromkeys((source, self._home))
-            for other, function in self._helpers.named(start, each)
-            if each == name or getattr(other.parents[function], "name", "") == name
+            for other, function in self._helpers.named(start, wanted)
+            if wanted == name or getattr(other.parents[function], "name", "") == name
         ]
         if isinstance(node, ast.Name) and name in source.functions:
-            return [each for each in found if each[0] is source]
+            return [(other, function) for other, function in found if other is source]
         return found
 
 
 def _reachable(function: Function) -> Iterator[ast.AST]:
-    """The nodes of its body that can run. A nested definition can once it is named or decorated."""
-    stack: list[ast.AST] = _live(function.body)
+    """The nodes of a function that can run. A nested definition can once it is named or decorated."""
+    stack: list[ast.AST] = _until_return(function.body)
     waiting: list[Definition] = []
     named: set[str] = set()
     while stack:
@@ -152,41 +158,43 @@ def _reachable(function: Function) -> Iterator[ast.AST]:
         if isinstance(node, Definition):
             waiting.append(node)
         elif isinstance(node, ast.If | ast.While) and isinstance(node.test, ast.Constant):
-            stack += _live(node.body if node.test.value else node.orelse)
+            stack += _until_return(node.body if node.test.value else node.orelse)
         else:
             yield node
             if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
                 named.add(node.id)
             stack += ast.iter_child_nodes(node)
         if not stack:
-            for used in [each for each in waiting if each.name in named or each.decorator_list]:
+            for used in [nested for nested in waiting if nested.name in named or nested.decorator_list]:
                 waiting.remove(used)
-                stack += [*used.decorator_list, *_live(used.body)]
+                stack += [*used.decorator_list, *_until_return(used.body)]
                 if isinstance(used, ast.ClassDef):
-                    named.update(each.name for each in used.body if isinstance(each, Definition))
+                    named.update(nested.name for nested in used.body if isinstance(nested, Definition))
 
 
-def _live(body: list[ast.stmt]) -> list[ast.AST]:
-    end = next((at + 1 for at, each in enumerate(body) if isinstance(each, ast.Return)), len(body))
+def _until_return(body: list[ast.stmt]) -> list[ast.AST]:
+    """The statements up to the first `return`."""
+    end = next((at + 1 for at, statement in enumerate(body) if isinstance(statement, ast.Return)), len(body))
     return list(body[:end])
 
 
 def _always_true(test: ast.expr) -> bool:
     if isinstance(test, ast.BoolOp):
-        return (any if isinstance(test.op, ast.Or) else all)(map(_always_true, test.values))
+        operands = map(_always_true, test.values)
+        return any(operands) if isinstance(test.op, ast.Or) else all(operands)
     if isinstance(test, ast.Constant):
         return bool(test.value)
     if isinstance(test, ast.Tuple | ast.List):
-        return bool(test.elts) and not any(isinstance(each, ast.Starred) for each in test.elts)
+        return bool(test.elts) and not any(isinstance(element, ast.Starred) for element in test.elts)
     return isinstance(test, ast.Lambda | ast.GeneratorExp) or _is_literal(test)
 
 
 def _is_literal(node: ast.expr) -> bool:
-    return not any(isinstance(each, ast.Name | ast.Await | ast.Yield) for each in ast.walk(node))
+    return not any(isinstance(part, ast.Name | ast.Await | ast.Yield) for part in ast.walk(node))
 
 
 def _is_empty_check(source: Source, call: ast.Call, name: str) -> bool:
-    """`self.assertTrue(True)`, or `pytest.raises(Error)` with no `with`."""
+    """Whether the call cannot fail, as `assertTrue(True)` or `pytest.raises` with no `with`."""
     if _CONTEXT_CHECKS.fullmatch(name):
         return isinstance(source.parents[call], ast.Expr) and len(call.args) <= 1
     if name == "assertTrue" and call.args:
@@ -196,7 +204,9 @@ def _is_empty_check(source: Source, call: ast.Call, name: str) -> bool:
 
 
 def _makes_errors_fatal(call: ast.Call, dotted: str) -> bool:
-    values = [getattr(each, "value", None) for each in (*call.args, *(k.value for k in call.keywords))]
+    values = [
+        getattr(argument, "value", None) for argument in (*call.args, *(k.value for k in call.keywords))
+    ]
     if dotted.startswith("warnings.") or dotted.endswith(".filterwarnings"):
         return any(isinstance(value, str) and value.startswith("error") for value in values)
     return any(k.arg == "check" and getattr(k.value, "value", None) is True for k in call.keywords)
@@ -205,11 +215,11 @@ def _makes_errors_fatal(call: ast.Call, dotted: str) -> bool:
 def _expects_status(call: ast.Call, dotted: str) -> bool:
     """WebTest fails a request whose answer has another `status` than the one that it is given."""
     is_request = not dotted and _TEST_CLIENT_CALL.fullmatch(ast.unparse(call.func))
-    return bool(is_request) and any(each.arg in ("status", "expected_status") for each in call.keywords)
+    return bool(is_request) and any(keyword.arg in ("status", "expected_status") for keyword in call.keywords)
 
 
-def _is_verdict(source: Source, node: ast.Raise) -> bool:
-    """`raise AssertionError` anywhere, or any error that the test itself raises on a condition."""
+def _is_checking_raise(source: Source, node: ast.Raise) -> bool:
+    """Whether a `raise` is a check: an `AssertionError`, or any that the test raises on a condition."""
     name = last_name(node.exc) if node.exc else ""
     if re.search("Assertion|Fail|failureException", name):
         return True
@@ -221,7 +231,7 @@ def _is_verdict(source: Source, node: ast.Raise) -> bool:
 
 
 def _is_swallowed(source: Source, node: ast.AST) -> bool:
-    """Whether a `try` around it catches the failure and does nothing."""
+    """Whether a `try` around the node catches its failure and does nothing."""
     inner = node
     for outer in source.ancestors(node):
         if isinstance(outer, Function | ast.Lambda):

@@ -1,15 +1,17 @@
-"""Kafka: a worker has its own copy of each declared topic, or a whole broker."""
+"""Kafka: a worker has its own copy of each declared topic, or a whole broker.
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import ClassVar, Literal
+On a shared broker, the names of a worker's topics begin with its prefix (`ownership.py`). Read `lease.py`
+first: it has what a test calls. `reset.py` puts topics and records back, and `groups.py` does so for consumer
+groups. They reach the broker through `admin.py`, which wraps confluent-kafka, and `wire.py`, which sends the
+requests that the library lacks.
+"""
 
-from pydantic import PositiveInt, field_validator, model_validator
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
 
 from seamkit.config.project import Project
-from seamkit.config.validation import suggest
-from seamkit.services.kafka import containers
-from seamkit.services.kafka.listeners import RELAYED, RELAYED_PORT, advertised_address
+from seamkit.services.kafka.config import RELAYED, RELAYED_PORT, KafkaConfig
 from seamkit.services.kafka.traits import TRAITS
 from seamkit.spi import (
     JAVA,
@@ -21,72 +23,12 @@ from seamkit.spi import (
     Port,
     Server,
     Service,
-    ServiceConfig,
     Toolchain,
 )
 
 _KAFKA = Toolchain("kafka-4", maven=("org.apache.kafka:kafka_2.13:4.4.0", "org.slf4j:slf4j-simple:1.7.36"))
-
-
-class KafkaConfig(ServiceConfig):
-    """The keys of a `kafka` service."""
-
-    topics: tuple[str, ...] = ()
-    partitions: PositiveInt = 1
-    dead_letters: tuple[str, ...] | None = None
-    lasting_groups: tuple[str, ...] = ()
-    broker: Literal["kafka", "redpanda"] = "kafka"
-
-    @field_validator("topics")
-    @classmethod
-    def _legal_names(cls, topics: tuple[str, ...]) -> tuple[str, ...]:
-        for name in topics:
-            # Kafka allows 249 characters, and the worker's prefix needs its share.
-            if not re.fullmatch(r"[A-Za-z0-9._-]{1,160}", name):
-                raise ValueError(f"{name!r} is not 1 to 160 letters, digits, dots, hyphens and underscores")
-        if len({name.replace(".", "_") for name in topics}) < len(topics):
-            raise ValueError("two are the same; to Kafka, a dot and an underscore are one character")
-        return topics
-
-    @model_validator(mode="after")
-    def _dead_letters_are_declared(self) -> "KafkaConfig":
-        if self.server == "dedicated":
-            return self
-        for name in set(self.dead_letters or ()) - set(self.topics):
-            raise ValueError(f"dead_letters has {name!r}, which topics lacks. {suggest(name, self.topics)}")
-        return self
-
-    @model_validator(mode="after")
-    def _exported_topics_are_declared(self) -> "KafkaConfig":
-        for variable, template in self.export.items():
-            for bracket, name in re.findall(r"(?<!\{)\{topics([.\[])([^\]}]*)", template):
-                if name not in self.topics or bracket == "." or name.isdigit():
-                    hint = "Write {topics[NAME]}, or {prefix}NAME."
-                    raise ValueError(
-                        f"export.{variable} names no topic. "
-                        + (hint if name in self.topics else suggest(name, self.topics))
-                    )
-        return self
-
-    @model_validator(mode="after")
-    def _a_relay_needs_its_own_broker(self) -> "KafkaConfig":
-        if self.is_relayed and self.server != "dedicated":
-            raise ValueError(
-                'local_port and faults need server = "dedicated": clients reconnect to the address that '
-                "the broker advertises, and a shared broker cannot advertise each worker's own"
-            )
-        return self
-
-    @property
-    def is_relayed(self) -> bool:
-        """Whether clients reach the broker through the lease's entrance."""
-        return bool(self.local_port or self.faults)
-
-    def dead_letters_among(self, topics: Iterable[str]) -> tuple[str, ...]:
-        """Those in `dead_letters`, or without that key, those whose names say so."""
-        if self.dead_letters is not None:
-            return self.dead_letters
-        return tuple(name for name in topics if re.search(r"(?i)(dlq|dlt|dead.?letters?)$", name))
+#: The listeners of both shipped compose profiles, for the host and for the internal network.
+_HOST_PORT, _INTERNAL_PORT = 19092, 9092
 
 
 class Kafka(Service[KafkaConfig]):
@@ -116,14 +58,20 @@ class Kafka(Service[KafkaConfig]):
     def compose_profile(self) -> ComposeProfile:
         """The shipped profile of the `broker`."""
         if not self.dedicated:
-            return ComposeProfile(self.config.broker, containers.HOST_PORT, containers.INTERNAL_PORT)
+            return ComposeProfile(self.config.broker, _HOST_PORT, _INTERNAL_PORT)
+        # The provider chooses the port, since a profile may hold nothing random.
+        relayed = self._relayed_address(f"${{SEAMKIT_{self.config.broker.upper()}_FREE_PORT}}")
         if self.config.broker == "redpanda":
-            return containers.redpanda(self.config.partitions, self._relayed_address())
-        return containers.kafka(self._own_settings(), self._relayed_address())
+            return _dedicated_redpanda(self.config.partitions, relayed)
+        return _dedicated_kafka(self._dedicated_settings(), relayed)
 
     def further_ports(self) -> Mapping[str, Port]:
-        """The listener behind the entrance, where there is one."""
+        """The second listener, which `local_port` and `faults` need."""
         return {RELAYED: Port("kafka", RELAYED_PORT)} if self.config.is_relayed else {}
+
+    def local_ports(self) -> Mapping[str, int]:
+        """The second listener takes `local_port`."""
+        return {RELAYED: self.config.local_port} if self.config.local_port else {}
 
     def toolchains(self) -> Sequence[Toolchain]:
         """Java, and Kafka's jars."""
@@ -133,7 +81,7 @@ class Kafka(Service[KafkaConfig]):
         """One node, which is both broker and controller."""
         from seamkit.services.kafka import native
 
-        return native.command(launch, self._own_settings(), self._relayed_address())
+        return native.command(launch, self._dedicated_settings(), self._relayed_address())
 
     def variables(self, host: str, port: int, secret: str) -> dict[str, str]:
         """The URL. There is no password."""
@@ -141,13 +89,13 @@ class Kafka(Service[KafkaConfig]):
 
     def bootstrap(self, server: Server, secret: str, run: Callable[[Sequence[str]], str]) -> None:
         """Have the broker make its internal topics."""
-        from seamkit.services.kafka.cluster import addresses, wake_coordinators
+        from seamkit.services.kafka.wire import addresses, wake_coordinators
 
         wake_coordinators(addresses(server)[0])
 
     def probe(self, server: Server) -> str:
         """Reach every broker at its advertised address."""
-        from seamkit.services.kafka.cluster import probe, relayed_port
+        from seamkit.services.kafka.wire import probe, relayed_port
 
         if self.config.is_relayed:
             relayed_port(server)
@@ -165,7 +113,7 @@ class Kafka(Service[KafkaConfig]):
 
         return reap(server, dry_run=dry_run)
 
-    def _own_settings(self) -> dict[str, str]:
+    def _dedicated_settings(self) -> dict[str, str]:
         if not self.dedicated:
             return {}
         return {
@@ -176,8 +124,52 @@ class Kafka(Service[KafkaConfig]):
             "broker.heartbeat.interval.ms": "300",
         }
 
-    def _relayed_address(self) -> str | None:
-        return advertised_address(self.config.local_port) if self.config.is_relayed else None
+    def _relayed_address(self, free_port: str = "") -> str | None:
+        """The address on which the lease's relay will listen, for the second listener to advertise."""
+        if not self.config.is_relayed:
+            return None
+        if port := self.config.local_port or free_port:
+            return f"127.0.0.1:{port}"
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def _dedicated_kafka(settings: Mapping[str, str], relayed: str | None) -> ComposeProfile:
+    """The compose profile of a dedicated Kafka. It has no tmpfs, so that its data outlives a restart.
+
+    `relayed` is the address that the second listener advertises, if there is one.
+    """
+    settings = {**settings, "log.dirs": "/var/lib/kafka/data/log"}
+    if relayed:
+        settings |= {
+            "listeners": f"INTERNAL://:{_INTERNAL_PORT},HOST://:{_HOST_PORT},CONTROLLER://127.0.0.1:9093,"
+            f"{RELAYED}://:{RELAYED_PORT}",
+            "advertised.listeners": f"INTERNAL://${{SEAMKIT_KAFKA_HOSTNAME}}:{_INTERNAL_PORT},"
+            f"HOST://${{SEAMKIT_KAFKA_ADDRESS}}:${{SEAMKIT_KAFKA_PORT}},{RELAYED}://{relayed}",
+            "listener.security.protocol.map": ",".join(
+                f"{name}:PLAINTEXT" for name in ("INTERNAL", "HOST", "CONTROLLER", RELAYED)
+            ),
+        }
+    environment = {f"KAFKA_{name.upper().replace('.', '_')}": value for name, value in settings.items()}
+    return ComposeProfile(
+        "kafka", _HOST_PORT, _INTERNAL_PORT, overrides={"environment": environment, "tmpfs": None}
+    )
+
+
+def _dedicated_redpanda(partitions: int, relayed: str | None) -> ComposeProfile:
+    """The compose profile of a dedicated Redpanda. A later `--set` wins, and lists of addresses add up."""
+    arguments = ["--set", "redpanda.auto_create_topics_enabled=true"]
+    arguments += ["--set", f"redpanda.default_topic_partitions={partitions}"]
+    arguments += ["--set", "redpanda.data_directory=/var/lib/redpanda/data"]
+    if relayed:
+        arguments += [
+            f"--kafka-addr=relayed://0.0.0.0:{RELAYED_PORT}",
+            f"--advertise-kafka-addr=relayed://{relayed}",
+        ]
+    return ComposeProfile(
+        "redpanda", _HOST_PORT, _INTERNAL_PORT, arguments=arguments, overrides={"tmpfs": None}
+    )
 
 
 SERVICE = Kafka

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from seamkit.services.kafka.cluster import wake_coordinators
-from seamkit.services.kafka.listeners import RELAYED
+from seamkit.services.kafka.config import RELAYED
+from seamkit.services.kafka.wire import wake_coordinators
 from seamkit.spi import Command, Launch, jvm
 
 #: compose/kafka.yaml has the same.
@@ -44,7 +44,7 @@ _LOGGING = ("-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-Dorg.slf4j.simple
 
 
 def command(launch: Launch, own_settings: Mapping[str, str], relayed: str | None) -> Command:
-    """`relayed` is the address that a second listener advertises."""
+    """The broker's command line. `relayed` is the address that a second listener advertises."""
     properties = _properties(launch, "data", launch.port, own_settings, relayed)
     if not launch.jars:
         env = _script_variables(launch)
@@ -55,11 +55,11 @@ def command(launch: Launch, own_settings: Mapping[str, str], relayed: str | None
 
 
 def _script_variables(launch: Launch) -> dict[str, str]:
-    """Kafka's scripts give each of these a default that suits a production broker."""
+    """Variables for Kafka's start scripts, whose own defaults suit a production broker."""
     return {
         # The default has -Xms1G, with which a JVM refuses a smaller -Xmx.
         "KAFKA_HEAP_OPTS": jvm.HEAP,
-        "KAFKA_JVM_PERFORMANCE_OPTS": " ".join(each for each in jvm.QUICK_START if each != jvm.HEAP),
+        "KAFKA_JVM_PERFORMANCE_OPTS": " ".join(option for option in jvm.QUICK_START if option != jvm.HEAP),
         # The default opens a JMX port on every interface.
         "KAFKA_JMX_OPTS": "-Djava.awt.headless=true",
         # The default also logs garbage collection.
@@ -70,13 +70,17 @@ def _script_variables(launch: Launch) -> dict[str, str]:
 
 
 def _rehearsal(launch: Launch) -> tuple[jvm.Arguments, Callable[[], None]]:
+    """A throwaway node, and a check that it is ready. The JVM records its class archive from that run."""
     port = launch.free_port()
     node = _node(launch, "rehearsal", _properties(launch, "rehearsal", port, {}, None))
     return node, partial(wake_coordinators, ("127.0.0.1", port), wait=True)
 
 
 def _node(launch: Launch, folder: str, properties: Path) -> jvm.Arguments:
-    """Formatting the storage takes a JVM of its own, so its result is kept."""
+    """Format the storage in `folder`, and return the node's Java arguments.
+
+    Formatting takes a JVM of its own, so its result is cached.
+    """
     formatted = launch.cached("kafka-storage", _CLUSTER_ID)
     if formatted.exists():
         launch.run(["cp", "-R", formatted, folder])

@@ -1,13 +1,21 @@
-"""A topic can carry no mark but its name, so each name begins with who owns it."""
+"""Tells a worker's topics and groups from everyone else's.
+
+A topic can carry no mark but its name. So each name begins with a prefix that holds the run, the worker, the
+service's key, a digest of the host, the process id and a digest of the process's start time. On a server of
+the user's, seamkit deletes only topics and groups with such a prefix, and offsets and consumers on those
+topics.
+"""
 
 import hashlib
 import re
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
+from seamkit.core.errors import ConfigError
 from seamkit.services.kafka.admin import Admin
 from seamkit.spi import Owner, Server
-from seamkit.spi.owner import start_time
+from seamkit.spi.owner import Resource, reap_abandoned, start_time
 
 _OWNED = re.compile(r"seamkit-[0-9a-f]{8}-[0-9a-f]{6}-[a-z0-9-]+-([0-9a-f]{8})-(\d{1,9})-([0-9a-f]{8})\.")
 
@@ -18,30 +26,61 @@ def prefix_of(owner: Owner, key: str) -> str:
 
 
 def is_leased(name: str) -> bool:
-    """Whether it begins with some worker's prefix."""
+    """Whether the name begins with some worker's prefix."""
     return bool(_OWNED.match(name))
 
 
-def reap(server: Server, *, dry_run: bool) -> list[str]:
-    """Kafka has no locks, so only this machine's process table can prove an owner dead."""
-    current = Owner.current()
+def foreign_topics(admin: Admin) -> set[str]:
+    """The topics that are no worker's, leaving out the bookkeeping of Confluent's images."""
+    return {name for name in admin.partitions() if not is_leased(name) and not name.startswith("_confluent")}
 
-    def is_orphan(name: str) -> bool:
-        if not (mark := _OWNED.match(name)):
-            return False
-        # The name has only digests of the host and the start time, so they are compared with this machine's.
-        host = current.host if mark[1] == _digest(current.host) else "elsewhere"
-        started = start_time(int(mark[2]))
-        if started is None or mark[3] != _digest(started):
-            started = -1.0
-        return replace(current, host=host, pid=int(mark[2]), started=started).is_gone()
 
+def refuse_unsafe_bridge(server: Server) -> None:
+    """Raise if the broker has topics that a test could destroy. A plaintext listener has no logins."""
     with closing(Admin(server)) as admin:
-        topics, groups = (sorted(filter(is_orphan, names)) for names in (admin.partitions(), admin.groups()))
-        if not dry_run:
-            admin.delete_topics(topics)
-            admin.delete_groups(groups)
-    return [f"topic {name}" for name in topics] + [f"group {name}" for name in groups]
+        exposed = admin.unprotected(foreign_topics(admin))
+    if exposed:
+        raise ConfigError(
+            "INTEGRATION.KAFKA.BRIDGE_UNSAFE",
+            f"the broker of {server.key} has topics that a test could destroy, and a plaintext listener "
+            "gives no right to make a restricted login",
+            ", ".join(exposed[:20]),
+            "Bridge to an empty broker, deny clients Write, Alter and Delete on those topics with ACLs, "
+            f"or set `trust_bridge = true` in [tool.seamkit.services.{server.key}].",
+        )
+
+
+def reap(server: Server, *, dry_run: bool) -> list[str]:
+    """Delete the topics and groups of dead runs. Kafka has no locks, so only their own machine can tell."""
+    topics: list[str] = []
+    groups: list[str] = []
+    with closing(Admin(server)) as admin:
+        resources = [
+            Resource(f"{kind} {name}", owner, partial(to_delete.append, name))
+            for kind, names, to_delete in (
+                ("topic", admin.partitions(), topics),
+                ("group", admin.groups(), groups),
+            )
+            for name in sorted(names)
+            if (owner := _owner_of(name))
+        ]
+        reaped = reap_abandoned(resources, dry_run=dry_run)
+        admin.delete_topics(topics)
+        admin.delete_groups(groups)
+    return reaped
+
+
+def _owner_of(name: str) -> Owner | None:
+    """The name has only digests of the host and the start time, so they are compared with this machine's."""
+    if not (mark := _OWNED.match(name)):
+        return None
+    host_digest, pid, start_digest = mark[1], int(mark[2]), mark[3]
+    current = Owner.current()
+    host = current.host if host_digest == _digest(current.host) else "elsewhere"
+    started = start_time(pid)
+    if started is None or start_digest != _digest(started):
+        started = -1.0
+    return replace(current, host=host, pid=pid, started=started)
 
 
 def _digest(value: object) -> str:

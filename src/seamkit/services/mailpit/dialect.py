@@ -1,4 +1,4 @@
-"""Finds the messages in an SMTP connection, for `lose_reply` and `fault_sweep`."""
+"""Finds the messages in an SMTP connection, for faults and races."""
 
 from seamkit.network.dialect import Dialect, words
 

@@ -17,72 +17,69 @@ from pymongo.errors import BulkWriteError, PyMongoError
 
 from seamkit.config.validation import invalid
 from seamkit.core.errors import SeamkitError
-from seamkit.services.mongodb import snapshot
-from seamkit.services.mongodb.address import Address
-from seamkit.services.mongodb.config import MongoConfig
-from seamkit.services.mongodb.snapshot import Copy
+from seamkit.services.mongodb import MongoConfig
+from seamkit.services.mongodb.admin import Address, collection_options
+from seamkit.services.mongodb.reset import RAW, CollectionCopy, secondary_indexes
 from seamkit.services.mongodb.traits import TRAITS
 from seamkit.spi import LeaseRequest
 from seamkit.sql import programs
-from seamkit.sql.scripts import ScriptError
-from seamkit.sql.steps import Step
+from seamkit.sql.steps import ScriptError, Step
 
 _FILE = re.compile(r"(?i)(?P<name>[^.].*?)\.(?P<kind>metadata\.json|json|jsonl|ndjson|bson)(?P<gzip>\.gz)?")
 _BLANK = re.compile(r"\s*")
 _FORMATS = 'Name .json files or a folder that mongodump wrote. For a script write { command = "..." }.'
 
 
-class _Part(NamedTuple):
+class _SeedCollection(NamedTuple):
     file: str
     collection: str
-    copy: Copy
+    copy: CollectionCopy
 
 
 class Seed:
-    """Making one reads its files."""
+    """A service's seed. Making one reads its files, so that a mistake shows before a server starts."""
 
     def __init__(self, key: str, config: MongoConfig, root: Path) -> None:
         self._key = key
         self._config = config
         self._root = root
-        self._steps: list[Step | _Part] = []
+        self._steps: list[Step | _SeedCollection] = []
         for step in config.seed:
             self._steps += self._read(step.path) if step.path else [step]
 
     def run(self, database: Database[Any], address: Address, request: LeaseRequest) -> None:
-        """Programs are given `address`."""
+        """Load the files into `database`, and run the programs with `address` as their URL."""
         for step in self._steps:
             try:
-                if isinstance(step, _Part):
+                if isinstance(step, _SeedCollection):
                     _load(step, database)
                 else:
                     programs.run(step, address, self._root, request, {}, self._config, TRAITS)
             except ScriptError as error:
                 raise self._failed(error.where, error.message, error.remedy) from None
 
-    def _read(self, name: str) -> list[_Part]:
+    def _read(self, name: str) -> list[_SeedCollection]:
         path, setting = self._root / name, f"tool.seamkit.services.{self._key}.seed"
         if not path.exists():
             raise invalid(f"{setting}: there is no file or folder {name!r} in {self._root}", _FORMATS)
         files = sorted(path.iterdir()) if path.is_dir() else [path]
-        if scripts := [each.name for each in files if each.suffix.lower() == ".js"]:
+        if scripts := [file.name for file in files if file.suffix.lower() == ".js"]:
             raise invalid(f"{setting}: {scripts[0]} needs mongosh, which seamkit does not have", _FORMATS)
         # prelude.json is mongodump's note of the server's version.
         named = [
-            (each, _FILE.fullmatch(each.name)) for each in files if not each.name.startswith("prelude.json")
+            (file, _FILE.fullmatch(file.name)) for file in files if not file.name.startswith("prelude.json")
         ]
-        found = [(each, match) for each, match in named if match and each.is_file()]
+        found = [(file, match) for file, match in named if match and file.is_file()]
         if not found:
             raise invalid(f"{setting}: {name!r} holds no documents", _FORMATS)
         parts = []
         # A collection's options must be there before its documents.
-        for file, match in sorted(found, key=lambda each: each[1]["kind"] != "metadata.json"):
+        for file, match in sorted(found, key=lambda pair: pair[1]["kind"] != "metadata.json"):
             shown = str(Path(name, file.name)) if path.is_dir() else name
             try:
                 content = gzip.decompress(file.read_bytes()) if match["gzip"] else file.read_bytes()
-                parts += [
-                    _Part(shown, *each) for each in _parse(match["name"], match["kind"].lower(), content)
-                ]
+                for collection, copy in _parse(match["name"], match["kind"].lower(), content):
+                    parts.append(_SeedCollection(shown, collection, copy))
             except (OSError, EOFError, ValueError, TypeError, ArithmeticError, BSONError) as error:
                 remedy = "Write it as mongoexport does: Extended JSON in UTF-8, with no comments."
                 raise self._failed(shown, str(error), remedy) from None
@@ -93,31 +90,31 @@ class Seed:
         return SeamkitError("INTEGRATION.MONGODB.SEED_FAILED", cause, message, remedy)
 
 
-def _parse(name: str, kind: str, content: bytes) -> Iterator[tuple[str, Copy]]:
+def _parse(name: str, kind: str, content: bytes) -> Iterator[tuple[str, CollectionCopy]]:
+    """The collections in one file, with their names. `name` is the file's own, without its ending."""
     if kind == "bson":
-        yield name, Copy(documents=bson.decode_all(content, snapshot.RAW))
+        yield name, CollectionCopy(documents=bson.decode_all(content, RAW))
         return
     values = list(_values(content.decode("utf-8-sig")))
     if kind == "metadata.json":
-        [about] = values
-        indexes = snapshot.further_indexes(about.get("indexes", ()))
-        yield (
-            name,
-            Copy(
-                about.get("options", {}), [{k: v for k, v in each.items() if k != "ns"} for each in indexes]
-            ),
-        )
+        [metadata] = values
+        indexes = [
+            {key: value for key, value in index.items() if key != "ns"}
+            for index in secondary_indexes(metadata.get("indexes", ()))
+        ]
+        yield name, CollectionCopy(metadata.get("options", {}), indexes)
     elif kind == "json" and len(values) == 1 and _is_by_collection(values[0]):
-        yield from ((collection, _of_documents(each)) for collection, each in values[0].items())
+        for collection, documents in values[0].items():
+            yield collection, _copy_of_documents(documents)
     else:
-        yield (
-            name,
-            _of_documents([one for each in values for one in (each if isinstance(each, list) else [each])]),
-        )
+        documents = []
+        for value in values:
+            documents += value if isinstance(value, list) else [value]
+        yield name, _copy_of_documents(documents)
 
 
 def _values(text: str) -> Iterator[Any]:
-    """mongoexport writes one value after another, unless it is asked for an array."""
+    """Each JSON value in a text. mongoexport writes one after another, unless it is asked for an array."""
     decoder = json.JSONDecoder(object_pairs_hook=json_util.object_pairs_hook)
     end = 0
     while (blank := _BLANK.match(text, end)) and blank.end() < len(text):
@@ -126,22 +123,24 @@ def _values(text: str) -> Iterator[Any]:
 
 
 def _is_by_collection(value: object) -> bool:
-    lists = value.values() if isinstance(value, dict) else [None]
-    return all(isinstance(each, list) and all(isinstance(one, dict) for one in each) for each in lists)
+    """Whether a file's one value has the form `{"collection": [document, ...], ...}`."""
+    return isinstance(value, dict) and all(
+        isinstance(items, list) and all(isinstance(item, dict) for item in items) for items in value.values()
+    )
 
 
-def _of_documents(values: list[Any]) -> Copy:
+def _copy_of_documents(values: list[Any]) -> CollectionCopy:
     for number, value in enumerate(values, 1):
         if not isinstance(value, dict):
             raise ValueError(f"document {number} is not an object")
-    return Copy(documents=[RawBSONDocument(bson.encode(each), snapshot.RAW) for each in values])
+    return CollectionCopy(documents=[RawBSONDocument(bson.encode(value), RAW) for value in values])
 
 
-def _load(part: _Part, database: Database[Any]) -> None:
+def _load(part: _SeedCollection, database: Database[Any]) -> None:
     try:
         collection = database[part.collection]
-        if there := snapshot.listing(database, part.collection):
-            replace(part.copy, options=there[part.collection]).fill(collection, part.copy.indexes)
+        if existing := collection_options(database, part.collection):
+            replace(part.copy, options=existing[part.collection]).fill(collection, part.copy.indexes)
         else:
             part.copy.create(collection)
     except BulkWriteError as error:

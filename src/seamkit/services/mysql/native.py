@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
-from seamkit.services.mysql.config import MySQLConfig
+from seamkit.services.mysql import MySQLConfig
 from seamkit.spi import Command, Launch
-from seamkit.spi.folders import store
+from seamkit.spi.launch import store_in_cache
 
-#: compose/mysql.yaml gives the same.
+#: The server's options. compose/mysql.yaml has the same list.
 OPTIONS = (
     "--character-set-server=utf8mb4",  # MySQL's own default, which conda-forge's build changes.
     "--skip-log-bin",
@@ -22,15 +22,17 @@ OPTIONS = (
     "--performance-schema-consumer-events-statements-history-long=1",
 )
 _ZONES = Path("/usr/share/zoneinfo")
-#: These must be the same when the folder is made as when it is served.
-_FIXED_AT_FIRST = ("--lower_case_table_names", "--innodb_page_size")
+#: Options that must be the same when the folder is made as when it is served.
+_FIXED_AT_INITIALISATION = ("--lower_case_table_names", "--innodb_page_size")
 
 
 def prepare(launch: Launch, config: MySQLConfig) -> Command:
     """Give the launch its data folder, and return the server's command."""
     program = launch.program("mysqld").resolve()
     fixed = [
-        each for each in config.options if "--" + each[2:].split("=")[0].replace("-", "_") in _FIXED_AT_FIRST
+        option
+        for option in config.options
+        if "--" + option[2:].split("=")[0].replace("-", "_") in _FIXED_AT_INITIALISATION
     ]
     cached = launch.cached("mysql-data", program, program.stat().st_mtime_ns, OPTIONS, fixed)
     server = [str(program), "--no-defaults", *OPTIONS, "--skip-name-resolve"]
@@ -39,19 +41,21 @@ def prepare(launch: Launch, config: MySQLConfig) -> Command:
         zones = launch.write("zones.sql", _time_zones(launch))
         launch.run([*server, *fixed, "--initialize-insecure", f"--datadir={fresh}", f"--init-file={zones}"])
         (fresh / "auto.cnf").unlink()  # Each server makes its own id.
-        store(launch, fresh, cached, "sh", "-c", 'find "$0" -type f -exec sync {} +')  # Against a power cut.
+        against_a_power_cut = 'find "$0" -type f -exec sync {} +'
+        store_in_cache(launch, fresh, cached, "sh", "-c", against_a_power_cut)
     launch.run(["cp", "-Rp", cached, launch.folder / "data"])
-    # It runs before the first connection, and gives root what the official image does.
+    # This file runs before the first connection, and gives root what the official image does.
     accounts = launch.write(
         "accounts.sql",
         f"alter user root@localhost identified by '{launch.secret}';\n"
         f"create user if not exists root@'%' identified by '{launch.secret}';\n"
         "grant all on *.* to root@'%' with grant option;\n",
     )
-    where = [f"--datadir={launch.folder / 'data'}", "--bind-address=127.0.0.1", f"--port={launch.port}"]
-    # The socket's name is relative, since its whole path could be too long.
-    own = ["--socket=mysql.sock", f"--tmpdir={launch.folder}", f"--init-file={accounts}"]
-    return Command([*server, *where, *own, *config.options])
+    hosts = ",".join(launch.hosts)
+    location = [f"--datadir={launch.folder / 'data'}", f"--bind-address={hosts}", f"--port={launch.port}"]
+    # With no socket file every request comes by TCP, where a tap sees it.
+    own = ["--socket=", f"--tmpdir={launch.folder}", f"--init-file={accounts}"]
+    return Command([*server, *location, *own, *config.options])
 
 
 def _time_zones(launch: Launch) -> str:

@@ -1,4 +1,8 @@
-"""OpenSearch: a one-node cluster for each worker, so that the application keeps its own index names."""
+"""The `opensearch` service type. Each worker gets a cluster of one node, and so keeps its own index names.
+
+Read `lease.py` first: it has the methods that tests call. `reset.py` saves and restores the cluster,
+`admin.py` sends seamkit's requests and tells them from the clients', and `native.py` starts the server.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,13 +28,13 @@ _RESERVED = re.compile(r"(network|discovery|path)\..*|(http|transport)\.(\w+_)?(
 
 
 def _flattened(table: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """TOML reads a dotted key without quotes as nested tables."""
+    """Each setting with its dotted name, since TOML reads a dotted key without quotes as nested tables."""
     for name, value in table.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{name}.")
         else:
             parts = value if isinstance(value, list) else [value]
-            words = (str(each).lower() if isinstance(each, bool) else str(each) for each in parts)
+            words = (str(part).lower() if isinstance(part, bool) else str(part) for part in parts)
             yield prefix + name, ",".join(words)
 
 
@@ -39,7 +43,7 @@ def _node_settings(table: object) -> object:
         return table
     settings = dict(_flattened(table))
     for name, value in settings.items():
-        # The image passes over any other, in silence.
+        # The official image silently ignores a setting of any other form.
         if not (re.fullmatch(r"[a-z0-9_]+\.[a-z0-9_][\w.-]*", name) and re.fullmatch(".+", value)):
             raise ValueError(f"{name} needs a dotted name in lower case, and a value on one line")
         if _RESERVED.fullmatch(name):
@@ -50,9 +54,12 @@ def _node_settings(table: object) -> object:
 class OpenSearchConfig(ServiceConfig):
     """The keys of an `opensearch` service."""
 
+    #: The server is always dedicated, because a reset covers the whole cluster.
     server: Literal["dedicated"] = "dedicated"
+    #: The major version of the server.
     version: Annotated[Literal["3"], BeforeValidator(str)] = "3"
-    #: Settings of the node, as in opensearch.yml.
+    #: Settings of the node, as in opensearch.yml, such as `{ "indices.query.bool.max_clause_count" = 4096 }`.
+    #: seamkit itself sets addresses, discovery and paths.
     settings: Annotated[dict[str, str], BeforeValidator(_node_settings)] = Field(default_factory=dict)
 
 
@@ -75,13 +82,13 @@ class OpenSearch(Service[OpenSearchConfig]):
         return [Toolchain(f"opensearch-{self.config.version}", conda=(f"opensearch={self.config.version}",))]
 
     def native_command(self, launch: Launch) -> Command:
-        """One JVM, without the release's start script."""
-        from seamkit.services.opensearch import native
+        """The command for the server's JVM."""
+        from seamkit.services.opensearch.native import command
 
-        return native.command(launch, self.config.settings)
+        return command(launch, self.config.settings)
 
     def variables(self, host: str, port: int, secret: str) -> dict[str, str]:
-        """The URL alone."""
+        """The server's URL. There is no login."""
         return {"URL": f"http://{host}:{port}"}
 
     def probe(self, server: Server) -> str:

@@ -7,6 +7,7 @@ rewriting the JDK's classes. This server has no plugin, so its main class is run
 import os
 import socket
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -14,13 +15,15 @@ from seamkit.core.errors import ServiceUnavailable
 from seamkit.services.opensearch.admin import Admin, version_when_ready
 from seamkit.spi import Command, Launch, jvm
 
-#: compose/opensearch.yaml has the same.
+#: compose/opensearch.yaml has the same settings.
 NODE_SETTINGS = {
     "discovery.type": "single-node",
     # On a disk that is 90% full, no index could be made.
     "cluster.routing.allocation.disk.threshold_enabled": "false",
+    # A failed test's report takes the errors of its requests from the log.
+    "logger.rest.suppressed": "debug",
 }
-#: They serve other programs, other transports or a cluster's operator. Any other module is loaded.
+#: Modules that are left out for a quicker start. They serve other programs, transports or an operator.
 _UNUSED_MODULES = {
     "cache-common",
     "opensearch-dashboards",
@@ -30,7 +33,7 @@ _UNUSED_MODULES = {
     "test-delayed-aggs",
     "transport-grpc",
 }
-#: Those of the start script that the server's behaviour depends on.
+#: The options of the start script that the server's behaviour depends on.
 _JVM_OPTIONS = (
     "--enable-native-access=ALL-UNNAMED",
     "-Dfile.encoding=UTF-8",
@@ -55,9 +58,9 @@ logger.checks.level = error
 
 
 def command(launch: Launch, own_settings: Mapping[str, str]) -> Command:
-    """The launch's folder becomes the server's home, with links to the release's modules."""
+    """Make the launch's folder the server's home, and return the command that starts the JVM."""
     release = release_of(launch.program("opensearch"))
-    modules = [each for each in sorted(release.glob("modules/*")) if each.name not in _UNUSED_MODULES]
+    modules = [module for module in sorted(release.glob("modules/*")) if module.name not in _UNUSED_MODULES]
     launch.run(["mkdir", "config", "modules", "plugins", "tmp"])
     launch.run(["ln", "-s", *modules, "modules"])
     launch.write("config/log4j2.properties", _LOGGING)
@@ -93,8 +96,9 @@ def _node(launch: Launch, jars: list[Path], data: str, port: int, own: Mapping[s
     settings = NODE_SETTINGS | {
         "node.name": "seamkit",
         "network.host": "127.0.0.1",
+        "http.bind_host": ",".join(launch.hosts),
         "http.port": str(port),
-        "transport.port": "0",
+        "transport.port": str(launch.free_port()),
         "path.data": str(home / data),
         "path.repo": "snapshots",
         **own,
@@ -115,7 +119,7 @@ def _node(launch: Launch, jars: list[Path], data: str, port: int, own: Mapping[s
 def _exercise(url: str) -> None:
     """Load the classes that a first test needs, so that the archive holds them too."""
     version_when_ready(url)
-    with Admin(url) as admin:
+    with closing(Admin(url)) as admin:
         admin.send("POST", "/words/_doc?refresh", {"word": "one", "number": 1})
         admin.read("/words/_search", {"query": {"match": {"word": "one"}}})
         admin.send("DELETE", "/words")

@@ -1,10 +1,25 @@
-"""PostgreSQL: a database a worker, cloned from a migrated template and reset after each test."""
+"""Gives each worker a Postgres database, cloned from a migrated template and reset after each test.
+
+Read `lease.py` first. A test gets its database in these steps:
+
+1. A provider starts the server by the methods of `PostgresService` below, or finds a bridged one. `server/`
+   has the details. Under the seal a native server starts inside the run's network namespace, and any other
+   is relayed into it, so this package only ever sees a URL that it can reach.
+2. Each worker makes one `PostgresLease`. That finds or builds the template (`template/`), clones it as the
+   worker's database (`server/ownership.py`), and records this seeded state.
+3. The test uses the lease's connections (`connections.py`), or its own by the exported URL.
+4. If the test asked for the lease, or a request cannot be ruled out (`activity.py`), `reset/` puts the
+   recorded state back.
+
+`admin.py` is seamkit's own client. `evidence.py` reports on a failed test, `dialect.py` serves faults, and
+`destinations.py` serves the egress guard. This file imports psycopg only inside its methods.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar
 
-from seamkit.services.postgres import builds
 from seamkit.services.postgres.config import OWN_NAME, PostgresConfig
+from seamkit.services.postgres.server import native
 from seamkit.services.postgres.traits import TRAITS
 from seamkit.spi import (
     Command,
@@ -17,7 +32,7 @@ from seamkit.spi import (
     Service,
     Toolchain,
 )
-from seamkit.spi.diagnosis import Diagnosis
+from seamkit.spi.service import Diagnosis
 
 
 class PostgresService(Service[PostgresConfig]):
@@ -34,64 +49,67 @@ class PostgresService(Service[PostgresConfig]):
     _first_password: str | None = None
 
     def check(self) -> None:
-        """Read the migrations and the seed."""
-        from seamkit.services.postgres.recipe import Recipe
+        """Raise if the migrations or the seed cannot be read."""
+        from seamkit.services.postgres.template.recipe import PostgresRecipe
 
         nowhere = LeaseRequest(Server(self.key, "", {"URL": ""}), Owner.current())
-        Recipe(nowhere, self.config, self.project.root).digest()
+        PostgresRecipe(nowhere, self.config, self.project.root).digest()
 
     def check_bridge(self, server: Server, workers: int) -> Iterable[Diagnosis]:
-        """Whether the role, the free connections and the keys that the user wrote fit."""
-        from seamkit.services.postgres import fitness, logins
+        """Tell `seamkit doctor` whether a bridged server fits the settings and the number of workers."""
+        from seamkit.services.postgres.server import fitness, ownership
 
-        return fitness.check_bridge(self.key, logins.address_of(server, self.config), self.config, workers)
+        return fitness.check_bridge(self.key, ownership.address_of(server, self.config), self.config, workers)
 
     def compose_profile(self) -> ComposeProfile:
         """The image that has the version, locale and extensions."""
-        return builds.compose_profile(self.key, self.config)
+        return native.compose_profile(self.key, self.config)
 
     def toolchains(self) -> Sequence[Toolchain]:
         """The build that has the version and extensions."""
-        return [builds.toolchain(self.config)]
+        return [native.toolchain(self.config)]
 
     def native_command(self, launch: Launch) -> Command:
         """Copy a cached data folder, and give the command that serves it."""
-        from seamkit.services.postgres import native
-
         pinned = self.project.settings.binaries == "pinned"
         command, self._first_password = native.prepare(launch, self.config, pinned=pinned)
         return command
 
     def variables(self, host: str, port: int, secret: str) -> dict[str, str]:
         """The URL by which seamkit makes databases. It never names the lease's own."""
-        user = OWN_NAME if self.dedicated else "postgres"
-        database = OWN_NAME if self.dedicated and self.config.dedicated_database == "postgres" else "postgres"
-        return {"URL": f"postgresql://{user}:{secret}@{host}:{port}/{database}"}
+        name = OWN_NAME if self.dedicated else "postgres"
+        return {"URL": f"postgresql://{name}:{secret}@{host}:{port}/{name}"}
 
     def bootstrap(self, server: Server, secret: str, run: Callable[[Sequence[str]], str]) -> None:
         """Set the passwords, and make the lease's role."""
-        from seamkit.services.postgres import logins
+        from seamkit.services.postgres.server import ownership
 
-        logins.set_up(server, self.config, self._first_password or secret, secret)
+        ownership.make_roles(server, self.config, self._first_password or secret, secret)
         self._first_password = None
 
     def probe(self, server: Server) -> str:
         """Log in, and ask for the version."""
-        from seamkit.services.postgres.address import Address
+        from seamkit.services.postgres.admin import Address
 
         with Address.of(server).connect() as connection:
             [(version,)] = connection.execute("show server_version")
         return str(version).split()[0]
 
     def lease(self, request: LeaseRequest) -> Lease:
-        """This worker's database."""
+        """Make this worker's database."""
         from seamkit.services.postgres.lease import PostgresLease
 
         return PostgresLease(request, self.config, self.project.root, self.project.settings)
 
+    def prepare_reuse(self, server: Server) -> Callable[[], bool]:
+        """A server is as new once nothing but a template is left."""
+        from seamkit.services.postgres.server.reuse import prepare_reuse
+
+        return prepare_reuse(server, self.config.dedicated_database)
+
     def reap(self, server: Server, *, dry_run: bool = False) -> list[str]:
         """Drop the databases of dead runs, and old templates."""
-        from seamkit.services.postgres.reaping import reap
+        from seamkit.services.postgres.server.ownership import reap
 
         return reap(server, dry_run=dry_run)
 

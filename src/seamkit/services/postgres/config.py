@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from seamkit.sql.steps import SqlConfig
 
 Isolation = Literal["reset", "clone", "rollback"]
-#: seamkit's own role on a dedicated server, and its own database where the lease is `postgres`.
+#: seamkit's own role and its own database on a dedicated server.
 OWN_NAME = "seamkit_admin"
 #: The lease's role where `superuser` is false and there is no `user`.
 OWNER = "seamkit_owner"
@@ -19,20 +19,36 @@ _NEEDED_SETTINGS = ("port", "listen_addresses", "data_directory", "config_file",
 class PostgresConfig(SqlConfig):
     """The keys of a Postgres service's table."""
 
-    version: Literal["14", "15", "16", "17", "18"] = "16"
+    #: The major version. A bridged server, or one from `PATH`, has whatever version it has.
+    version: Literal["14", "15", "16", "17", "18"] = "17"
+    #: How the database is put back after a test. `reset` undoes the changes, `clone` makes a new database,
+    #: and `rollback` rolls back the lease's `connection`.
     isolation: Isolation = "reset"
-    #: The login on a dedicated server. With no `password` there is a random one; "" asks for none.
+    #: The lease's database on a dedicated server. It has the user's name by default.
     database: str | None = Field(default=None, min_length=1)
+    #: The lease's role on a dedicated server. The default, `postgres`, always exists with the same password.
     user: str | None = Field(default=None, min_length=1)
+    #: The password on a dedicated server, which is random by default. With `""`, anyone on the machine who
+    #: finds the port can log in, and there is also a superuser named after your system user.
     password: str | None = Field(default=None, repr=False)
-    #: The alias in Django's DATABASES that this service stands for.
+    #: The alias in Django's `DATABASES` that this service stands for.
     django: str | None = None
-    locale: str = "C"
-    #: Extensions that the server must have. Migrations create them.
+    #: How text is sorted and matched: `"C"`, `"C.UTF-8"`, or a language such as `"de_DE.UTF-8"`. On Linux it
+    #: is compiled from the `locales` package. Without that, and on macOS, it comes from ICU, which native
+    #: builds have from version 17 and which orders punctuation differently. Under compose, `en_US.UTF-8`
+    #: comes from the C library and other languages from ICU; version 15 always uses ICU, and 14 has no
+    #: language. A locale that you wrote must be available. A missing default is only noted in the summary.
+    locale: str = "en_US.UTF-8"
+    #: Extensions that the server must have. Your migrations create them. Every build has contrib. Natively
+    #: there is `vector` for versions 15 to 18 and `postgis` for 16 to 18. Under compose there is either
+    #: `vector` for 16 to 18, or `postgis` for 16 and 17 on amd64. For anything else, name an `image`.
     extensions: tuple[str, ...] = ()
-    #: As in postgresql.conf.
+    #: Server settings, as in `postgresql.conf`, but not the port, the addresses or the places of its files.
+    #: With another `log_statement` or `log_line_prefix`, a failed test's SQL trace may cover only the
+    #: lease's own connections.
     settings: dict[str, str] = Field(default_factory=dict)
-    #: Whether the lease's role is a superuser, or only the owner of its database.
+    #: With `false`, the lease's role only owns its database, so grants and row-level security apply to
+    #: tests. The role is still a superuser while the migrations run, so that they can create extensions.
     superuser: bool = True
 
     @property
@@ -76,7 +92,7 @@ class PostgresConfig(SqlConfig):
         settings: dict[str, str] = {}
         for name, value in table.items():
             if isinstance(value, dict):  # TOML reads auto_explain.log_analyze as a table.
-                settings |= cls._as_in_a_file({f"{name}.{inner}": each for inner, each in value.items()})
+                settings |= cls._as_in_a_file({f"{name}.{inner}": entry for inner, entry in value.items()})
             elif not re.fullmatch(r"[\w.]+", name):
                 raise ValueError(f"{name!r} cannot be the name of a setting")
             elif name.lower() in _NEEDED_SETTINGS:

@@ -1,8 +1,11 @@
-"""Where a call of psycopg's or psycopg2's `connect` leads, by libpq's rules. The guard asks."""
+"""Tells the egress guard where a call of psycopg's or psycopg2's `connect` leads.
+
+Those drivers connect in C, where the guard cannot see, so this follows libpq's rules for the arguments, the
+environment and the service file. It must not import a driver that the caller does not use.
+"""
 
 import configparser
 import getpass
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -11,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from seamkit.services.postgres.traits import TRAITS
+from seamkit.spi.traits import client_variables
 
 _VARIABLES = {
     "host": "PGHOST",
@@ -26,7 +30,7 @@ _USUAL_PORT = 5432
 def destinations(
     driver: str, arguments: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Iterator[tuple[str, int, str | None]]:
-    """Each host or socket file, with its port and the database."""
+    """Yield each host or socket file that the call may try, with its port and the database."""
     text = arguments[0] if arguments else keywords.get("conninfo") or keywords.get("dsn")
     try:
         written = _parse(driver, text) if text else {}
@@ -34,7 +38,7 @@ def destinations(
         return  # the driver is about to say what is wrong with it
     named = {"dbname": keywords.get("database"), **keywords}
     written |= {name: str(named[name]) for name in _VARIABLES if named.get(name) is not None}
-    ambient = {name: os.environ.get(variable, "") for name, variable in _VARIABLES.items()}
+    ambient = {name: client_variables.get().get(variable, "") for name, variable in _VARIABLES.items()}
     given = ambient | _service(written.get("service", ambient["service"])) | written
 
     database = given["dbname"] or given["user"] or _system_user()
@@ -46,7 +50,7 @@ def destinations(
         if host:
             yield f"{host}/.s.PGSQL.{port}" if host.startswith("/") else host, port, database
         else:  # which of them is the default depends on how libpq was built
-            yield from ((each.format(port=port), port, database) for each in TRAITS.socket_files)
+            yield from ((file.format(port=port), port, database) for file in TRAITS.socket_files)
 
 
 def _parse(driver: str, text: Any) -> dict[str, str]:
@@ -59,9 +63,11 @@ def _service(name: str) -> dict[str, str]:
     if not name:
         return {}
     files = configparser.ConfigParser(interpolation=None, strict=False)
-    shared = Path(os.environ.get("PGSYSCONFDIR", "/etc/postgresql-common"), "pg_service.conf")
+    shared = Path(client_variables.get().get("PGSYSCONFDIR", "/etc/postgresql-common"), "pg_service.conf")
     with suppress(configparser.Error, UnicodeError):
-        files.read([shared, os.environ.get("PGSERVICEFILE") or Path.home() / ".pg_service.conf"], "utf-8")
+        files.read(
+            [shared, client_variables.get().get("PGSERVICEFILE") or Path.home() / ".pg_service.conf"], "utf-8"
+        )
     return dict(files[name]) if name in files else {}
 
 

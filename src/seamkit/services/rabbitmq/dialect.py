@@ -1,4 +1,4 @@
-"""Finds the requests in an AMQP 0-9-1 connection, for `lose_reply` and `fault_sweep`."""
+"""Finds the requests in an AMQP 0-9-1 connection, for faults and races."""
 
 import struct
 
@@ -6,7 +6,10 @@ from seamkit.network.dialect import Dialect, Frames, words
 
 _METHOD, _CONTENT_HEADER, _BODY = 1, 2, 3
 _HEARTBEAT = b"\x08\x00\x00\x00\x00\x00\x00\xce"
-_PUBLISH = (60, 40)
+_PUBLISH, _CONFIRM_SELECT, _CHANNEL_OPEN = (60, 40), (85, 10), (20, 10)
+_FLOW, _FLOW_OK = (20, 20), (20, 21)
+#: The methods that get no reply: tune-ok, the two close-oks, a publish, and the three acknowledgements.
+_UNANSWERED = {(10, 31), (10, 51), (20, 41), _PUBLISH, (60, 80), (60, 90), (60, 120)}
 #: By class and method: its name, and how many names follow its first two bytes. The rest is routine.
 _REQUESTS = {
     (40, 10): ("exchange.declare", 1),
@@ -37,39 +40,71 @@ class AmqpDialect(Dialect):
         #: By channel, the publish that is under way and how many bytes it lacks.
         self._publishing: dict[int, str] = {}
         self._missing: dict[int, int] = {}
+        #: The channels on which the broker confirms each publish.
+        self._confirming: set[int] = set()
+        #: The channel of the client's last request, and the receipts that have yet to come.
+        self._channel = 0
+        self._receipts: list[bytes] = []
 
     def requests(self, data: bytes) -> list[str]:
         """Raises on bytes that are not AMQP 0-9-1."""
         names = []
+        self.expects_reply = False
         for frame in self._frames.feed(data):
             kind, channel, size = struct.unpack_from(">BHI", frame)
-            if kind == _METHOD and (method := struct.unpack_from(">HH", frame, 7)) in _REQUESTS:
-                if method == _PUBLISH:
+            if kind == _METHOD:
+                method = struct.unpack_from(">HH", frame, 7)
+                self.expects_reply |= method not in _UNANSWERED
+                if method == _CONFIRM_SELECT:
+                    self._confirming.add(channel)
+                elif method == _CHANNEL_OPEN:
+                    self._confirming.discard(channel)
+                elif method == _PUBLISH:
                     self._publishing[channel] = _name(frame, *_REQUESTS[_PUBLISH])
-                else:
+                elif method in _REQUESTS:
                     names.append(_name(frame, *_REQUESTS[method]))
+                    self._channel = channel
             elif kind in (_CONTENT_HEADER, _BODY):
-                is_header = kind == _CONTENT_HEADER
-                self._missing[channel] = (
-                    int.from_bytes(frame[11:19]) if is_header else self._missing[channel] - size
-                )
+                if kind == _CONTENT_HEADER:
+                    self._missing[channel] = int.from_bytes(frame[11:19])
+                else:
+                    self._missing[channel] -= size
                 if not self._missing[channel]:
                     names.append(self._publishing.pop(channel))
+                    self._channel = channel
+                    self.expects_reply |= channel in self._confirming
         return names
 
     def answers(self, data: bytes) -> bool:
-        """Anything but a heartbeat."""
+        """Whether the broker's bytes are a reply, as anything but a heartbeat is."""
         return data != _HEARTBEAT
+
+    def ask_for_receipt(self) -> bytes:
+        """Ask for the channel's flow to be on, as it always is. A channel does its methods in order."""
+        if self._publishing or not self._frames.is_between_messages:
+            return b""
+        self._receipts.append(_flow_frame(self._channel, _FLOW_OK))
+        return _flow_frame(self._channel, _FLOW)
+
+    def without_receipt(self, data: bytes) -> bytes:
+        """Take out the broker's channel.flow-ok."""
+        for receipt in list(self._receipts):
+            if receipt in data:
+                self._receipts.remove(receipt)
+                data = data.replace(receipt, b"", 1)
+        return data
+
+
+def _flow_frame(channel: int, method: tuple[int, int]) -> bytes:
+    return struct.pack(">BHIHH?B", _METHOD, channel, 5, *method, True, _HEARTBEAT[-1])
 
 
 def _frame_size(header: bytes) -> int:
     if header == b"AMQP\x00\x00\x09":
         return 8
-    return (
-        8 + int.from_bytes(header[3:7])
-        if header[0] in (_METHOD, _CONTENT_HEADER, _BODY, _HEARTBEAT[0])
-        else 0
-    )
+    if header[0] in (_METHOD, _CONTENT_HEADER, _BODY, _HEARTBEAT[0]):
+        return 8 + int.from_bytes(header[3:7])
+    return 0
 
 
 def _name(frame: bytes, method: str, count: int) -> str:

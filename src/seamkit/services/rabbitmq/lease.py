@@ -3,26 +3,26 @@
 import json
 import re
 import secrets
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import SplitResult, parse_qsl, urlencode, urlsplit
 
 from seamkit.config.validation import invalid, suggest
 from seamkit.core.errors import RuleViolation, SeamkitError
 from seamkit.core.oracles import TIMEOUT, OracleFailed, eventually
 from seamkit.core.redaction import register_secret
-from seamkit.services.rabbitmq import ownership
-from seamkit.services.rabbitmq.amqp import Amqp
-from seamkit.services.rabbitmq.checkpoints import Checkpoints
+from seamkit.core.urls import with_login
+from seamkit.network.http import HttpClient
+from seamkit.network.relay import take_all
+from seamkit.services.rabbitmq.admin import Management, amqp_connector, mark_vhost, path, remove_vhost
+from seamkit.services.rabbitmq.amqp import Amqp, Message
 from seamkit.services.rabbitmq.dialect import AmqpDialect
-from seamkit.services.rabbitmq.inventory import Address, Inventory, Queue
-from seamkit.services.rabbitmq.management import Management, path
-from seamkit.services.rabbitmq.messages import Message
-from seamkit.services.rabbitmq.routes import Routes
-from seamkit.spi import Activity, Lease, LeaseRequest, TestInfo
+from seamkit.services.rabbitmq.gateway import Clients
+from seamkit.services.rabbitmq.inventory import Address, Inventory, Queue, Routes
+from seamkit.services.rabbitmq.reset import Checkpoint, Restorer
+from seamkit.spi import Activity, CheckpointLease, LeaseRequest, TestInfo
 
 if TYPE_CHECKING:
     from seamkit.services.rabbitmq import RabbitConfig
@@ -31,11 +31,12 @@ _MESSAGES_SHOWN = 20
 _DEAD_LETTER_NAME = re.compile(r"(?i)(dlq|dead.?letters?)$")
 
 
-class RabbitLease(Lease):
-    """The application keeps its own names for queues and exchanges."""
+class RabbitLease(CheckpointLease[Checkpoint]):
+    """A worker's virtual host, or its whole broker. The application keeps its own names for queues."""
 
     default_port = 5672
     dialect = AmqpDialect
+    watches_packets = True
 
     def __init__(self, request: LeaseRequest, config: "RabbitConfig") -> None:
         server, name = request.server, request.owner.name(request.server.key)
@@ -44,48 +45,65 @@ class RabbitLease(Lease):
         self.vhost = config.database if self._dedicated else name
         #: The login in `url`. On a shared broker it can reach no other virtual host.
         self.user = config.user if self._dedicated else name
-        self.password = secrets.token_hex(16) if config.password is None else config.password or "guest"
+        #: The password in `url`.
+        self.password = config.password or "guest"
         if config.password is None:
+            self.password = secrets.token_hex(16)
             register_secret(self.password)
-        super().__init__(request, self._logged_in(server.url, path(self.vhost)))
         self._dead_letters = config.dead_letters
         self._test = TestInfo("a test", "")
         with ExitStack() as stack:
+            self._clients = Clients(amqp_connector(server), lambda: self.has_background_clients())
+            stack.callback(self._clients.close)
+            direct = urlsplit(server.url)._replace(path=path(self.vhost))
+            options = urlencode([pair for pair in parse_qsl(direct.query) if not pair[0].startswith("ssl")])
+            url = self._logged_in(direct._replace(scheme="amqp", netloc=self._clients.address, query=options))
+            super().__init__(request, url)
+            self.direct_url = self._logged_in(direct)
+            self._clients.are_relayed = self.url != url
             self._api = api = stack.enter_context(Management(server))
+            web = urlsplit(api.url)
+            # A bridged broker's API may be one of many sites at its address, which a gateway would not reach.
+            self._is_bridged = server.provider == "bridge"
+            if not self._is_bridged:
+                web = web._replace(netloc=self._clients.watch_http(HttpClient(api.url).connect))
             #: The management API, with the lease's login.
-            self.management_url = self._logged_in(api.url, urlsplit(api.url).path)
+            self.management_url = self._logged_in(web)
             if self._dedicated:
                 api.call("PUT", path("vhosts", self.vhost), {})
             else:
-                ownership.mark(api, name, request.owner, connected=False)
-                stack.callback(ownership.remove, api, name)
+                mark_vhost(api, name, request.owner, connected=False)
+                stack.callback(remove_vhost, api, name)
             tags = "administrator" if self._dedicated else "policymaker"
             api.call("PUT", path("users", self.user), {"password": self.password, "tags": tags})
             for user in (self.user, api.user):
-                api.admit(user, self.vhost)
+                api.grant_all(user, self.vhost)
             self._amqp = Amqp(server.url)
             stack.callback(self._amqp.close)
             self._amqp.connect(self.vhost)
             if server.shared:
-                ownership.mark(api, name, request.owner, connected=True)
+                mark_vhost(api, name, request.owner, connected=True)
             self._inventory = Inventory(api, None if self._dedicated else self.vhost)
-            self._checkpoints = Checkpoints(self._inventory, self._amqp)
+            self._restorer = Restorer(self._inventory, self._amqp, self._clients)
+            #: On a bridged broker: what the virtual host should hold, until a write is seen.
+            self._expected: object = None
+            self.start_from(self.capture())
             self._closing = stack.pop_all()
 
     def publish(self, routing_key: str, body: Any, *, exchange: str = "", **properties: Any) -> None:
-        """Return once a queue has the message. With no `exchange`, the routing key is a queue's name.
+        """Send a persistent message, and return once a queue has it.
 
-        A body that is not bytes or text goes as JSON. `properties` are AMQP's, such as `headers`.
-        `correlation_id` is by default this test's.
+        With no `exchange`, the routing key is a queue's name. A body that is not bytes or text is sent as
+        JSON. `properties` are AMQP's, such as `headers`. `correlation_id` is by default this test's.
         """
         __tracebackhide__ = True
         usual = {"correlation_id": self._test.correlation_id or None, "delivery_mode": 2}
         if not isinstance(body, bytes | str):
             body, usual["content_type"] = json.dumps(body), "application/json"
+        self._clients.seen.add("written")
         encoded = body.encode() if isinstance(body, str) else body
-        if not self._amqp.publish(
-            self.vhost, Message("", exchange, routing_key, encoded, usual | properties)
-        ):
+        message = Message("", exchange, routing_key, encoded, usual | properties)
+        if not self._amqp.publish(self.vhost, message):
             names = [queue.name for queue in self._queues()]
             target = f"the exchange {exchange!r} routes {routing_key!r} to no queue"
             raise SeamkitError(
@@ -96,17 +114,27 @@ class RabbitLease(Lease):
             )
 
     def messages(self, queue: str) -> list[Message]:
-        """Those that wait in the queue, oldest first; none if it does not exist. They stay there."""
+        """The messages that wait in the queue, oldest first, or none if it does not exist. They stay there.
+
+        Each has `body`, `text`, `json()`, `headers`, `properties`, `exchange`, `routing_key` and `death`.
+
+        A classic queue marks them as `redelivered`. A quorum queue would count each look against its delivery
+        limit, so its messages are taken and published again.
+        """
         __tracebackhide__ = True
         address = Address(self.vhost, queue)
+        self._clients.seen.add("read")
         return self._read(address, self._queues().get(address))
 
     def wait_for_message(
         self, queue: str, correlation_id: object = None, *, timeout: float = TIMEOUT
     ) -> Message:
-        """The first message in the queue, or the first with the id in its body or a property.
+        """Wait for the first message in the queue, or the first with the id in its body or a property.
 
-        Raises `OracleFailed` as soon as such a message is a dead letter instead, and else `OracleTimeout`.
+        Raises `OracleFailed` as soon as such a message is a dead letter instead, and `OracleTimeout` if none
+        comes. A dead letter is one that the broker dead-lettered, or any in a queue with a name like `dlq`.
+        One that merely expired in another queue does not count, since delays are built so. Nor does a queue
+        that dead-letters onward, which is a step of a retry.
         """
         __tracebackhide__ = True
         wanted = "" if correlation_id is None else str(correlation_id)
@@ -114,14 +142,16 @@ class RabbitLease(Lease):
         def arrived() -> Message:
             __tracebackhide__ = True
             seen = self.messages(queue)
-            if matching := [each for each in seen if each.mentions(wanted)]:
+            if matching := [message for message in seen if message.mentions(wanted)]:
                 return matching[0]
-            if dead := [each for each in self._new_dead_letters(queue) if each.mentions(wanted)]:
+            if dead := [message for message in self._new_dead_letters(queue) if message.mentions(wanted)]:
                 raise OracleFailed(f"a message went to {dead[0].queue} and none to {queue}", _show(dead))
             if (self.vhost, queue) not in (queues := self._queues()):
-                raise AssertionError(f"no such queue. {suggest(queue, [each.name for each in queues])}")
+                raise AssertionError(f"no such queue. {suggest(queue, [known.name for known in queues])}")
             consumers = self._amqp.counts(Address(self.vhost, queue)).consumers
-            taken = f"; {consumers} consumer(s) take its messages before they can be seen" * bool(consumers)
+            taken = (
+                f"; {consumers} consumer(s) take its messages before they can be seen" if consumers else ""
+            )
             raise AssertionError(f"{len(seen)} other message(s){taken}\n{_show(seen)}")
 
         what = f"a message for {wanted}" if wanted else "a message"
@@ -130,16 +160,21 @@ class RabbitLease(Lease):
     def begin(self, test: TestInfo) -> None:
         """Note the test's correlation id."""
         self._test = test
+        self._clients.errors.clear()
+
+    def server_errors(self, log: str) -> list[str]:
+        """The errors with which the broker closed a channel or a connection, or returned a message."""
+        return list(self._clients.errors)
 
     def evidence(self) -> Mapping[str, str]:
         """The queues with their counts, the bindings, and the first messages of each queue."""
         lines, messages = [], []
         for address, queue in sorted(self._queues().items()):
-            if queue.exclusive or queue.type == "stream":
+            if not queue.is_readable:
                 lines.append(f"{address.name}: {'exclusive' if queue.exclusive else 'a stream'}")
                 continue
             ready, consumers = self._amqp.counts(address)
-            held = f", {queue.unacknowledged} unacknowledged" * (queue.type == "classic")
+            held = f", {queue.unacknowledged} unacknowledged" if queue.type == "classic" else ""
             lines.append(f"{address.name}: {ready} ready{held}, {consumers} consumer(s)")
             messages.append(_show(self._read(address, queue, _MESSAGES_SHOWN)))
         return {
@@ -149,56 +184,92 @@ class RabbitLease(Lease):
         }
 
     def activity(self) -> Activity:
-        """Whether the definitions, the queues' counts or the connections have changed."""
-        return self._checkpoints.activity()
+        """What the gateway saw. A bridged broker is also compared, since clients may bypass the gateway."""
+        seen = take_all(self._clients.seen)
+        if "written" in seen or (self._expected and self._restorer.snapshot() != self._expected):
+            self._expected = None
+            return "written"
+        return "read" if seen else "none"
 
-    def checkpoint(self) -> bool:
+    def capture(self) -> Checkpoint:
         """From now on a reset purges the present queues, and puts back the messages that wait in them."""
-        self._checkpoints.take()
-        return True
+        take_all(self._clients.seen)
+        self._clients.accept_settings()
+        made = self._restorer.capture()
+        self._expected = made.state if self._is_bridged else None
+        return made
 
-    def drop_checkpoint(self) -> None:
-        """Forget the latest checkpoint."""
-        self._checkpoints.drop()
+    def discard(self, state: Checkpoint) -> None:
+        """Stop sparing what the connections of that checkpoint's fixture hold."""
+        self._restorer.forget_spared()
+
+    def adopt_clients(self) -> None:
+        """Keep the prefetch that a wide fixture set on its channels."""
+        self._clients.accept_settings()
+
+    def put_clients_back(self) -> None:
+        """Undo changes of prefetch, and roll back transactions."""
+        self._clients.put_back()
 
     def dependent_starting(self) -> AbstractContextManager[None]:
-        """What the process declares is purged by resets, and never deleted."""
-        return self._checkpoints.process_starting()
+        """Have resets purge the starting process's queues, and never delete them."""
+        return self._restorer.process_starting()
 
     def restart(self) -> None:
         """Kill a dedicated broker and bring it back, with its durable queues and persistent messages."""
         if self._dedicated:
             self._amqp.close()
         super().restart()
+        self._clients.seen.add("written")
 
-    def reset(self) -> None:
-        """Go back to the latest checkpoint, or to an empty virtual host."""
-        if stuck := self._checkpoints.restore():
-            left = RuleViolation(
+    def restore(self, state: Checkpoint) -> None:
+        """Cancel the test's consumers, and put the definitions and the messages back."""
+        returned = self._clients.cancel_leftovers(state.consumers)
+        self._clients.put_back()
+        self._clients.accept_settings()
+        take_all(self._clients.seen)
+        replayed = take_all(self._clients.replayed) & self._restorer.unemptied
+        stuck = self._restorer.restore(state)
+        self.removed = self._restorer.removed
+        self._expected = self._restorer.snapshot() if self._is_bridged else None
+        if returned:
+            raise RuleViolation(
+                "ERR_RABBITMQ_LEFT_OPEN",
+                f"{self._test.nodeid} left a consumer on {self.server.key} that cannot be cancelled",
+                "\n".join(f"it came back to the queue {queue.name!r}" for queue in returned),
+                "Stop it before the test ends, or start it in a wider fixture.",
+            )
+        if stuck:
+            raise RuleViolation(
                 "ERR_RABBITMQ_UNACKNOWLEDGED",
                 f"{self._test.nodeid} left messages with a worker of {self.server.key} that outlives it",
                 "\n".join(f"{queue.name}: {number} unacknowledged" for queue, number in stuck.items()),
                 "Wait in the test until the worker has finished, or give its process `restart = true`.",
             )
-            warnings.warn(str(left), stacklevel=1)
+        if replayed:
+            raise RuleViolation(
+                "ERR_RABBITMQ_STREAM_KEPT",
+                f"{self._test.nodeid} read a stream of {self.server.key} that keeps earlier tests' messages",
+                "\n".join(f"{stream.name}: it has a consumer that outlives tests" for stream in replayed),
+                'Consume from the offset "next", or end the other consumer after each test.',
+            )
 
     def close(self) -> None:
         """Close every connection, and remove the virtual host and the user from a shared broker."""
         self._closing.close()
 
-    def _logged_in(self, url: str, new_path: str) -> str:
-        parts = urlsplit(url)
-        login = f"{quote(self.user, safe='')}:{quote(self.password, safe='')}"
-        return parts._replace(netloc=f"{login}@{parts.netloc.rpartition('@')[2]}", path=new_path).geturl()
+    def _logged_in(self, url: SplitResult) -> str:
+        return with_login(url.geturl(), self.user, self.password)
 
     def _queues(self) -> dict[Address, Queue]:
-        return {each: queue for each, queue in self._inventory.queues().items() if each.vhost == self.vhost}
+        queues = self._inventory.queues()
+        return {address: queue for address, queue in queues.items() if address.vhost == self.vhost}
 
     def _read(self, address: Address, queue: Queue | None, limit: int | None = None) -> list[Message]:
         __tracebackhide__ = True
         if queue is None:
             return []
-        if queue.exclusive or queue.type == "stream":
+        if not queue.is_readable:
             raise invalid(
                 f"{address.name!r} cannot be read: it is {'exclusive' if queue.exclusive else 'a stream'}",
                 "Bind a queue of the test's own to the same exchange, and read that.",
@@ -213,10 +284,10 @@ class RabbitLease(Lease):
 
     def _new_dead_letters(self, awaited: str) -> Iterator[Message]:
         routes, queues = Routes(self._inventory.definitions()), self._queues()
-        onward = {each: routes.dead_letter_queues(each) for each in routes.queues}
+        onward = {source: routes.dead_letter_queues(source) for source in routes.queues}
         targets = set().union(*onward.values())
         for address, queue in queues.items():
-            if address.name == awaited or queue.exclusive or queue.type == "stream":
+            if address.name == awaited or not queue.is_readable:
                 continue
             if self._dead_letters is not None:
                 named, is_last_stop = address.name in self._dead_letters, False
@@ -224,26 +295,28 @@ class RabbitLease(Lease):
                 # A queue that passes its own dead letters on is a step of a retry.
                 named = bool(_DEAD_LETTER_NAME.search(address.name)) and not onward.get(address)
                 is_last_stop = address in targets and not onward.get(address)
-            saved = [each.body for each in self._checkpoints.saved_messages(address)]
-            for message in self._read(address, queue) if named or is_last_stop else ():
+            saved = [kept.body for kept in self.states[-1].messages.get(address, ())]
+            if not (named or is_last_stop):
+                continue
+            for message in self._read(address, queue):
                 if message.body in saved:
                     saved.remove(message.body)
                 elif named or _has_failed(message, awaited):
                     yield message
 
     def _describe_routes(self) -> str:
-        bindings = (each.fields for each in self._inventory.definitions() if each.kind == "bindings")
+        bindings = (item.fields for item in self._inventory.definitions() if item.kind == "bindings")
         return "\n".join(
             sorted(
-                "{source} -> {destination} by {routing_key!r}".format_map(each)
-                for each in bindings
-                if each["vhost"] == self.vhost
+                "{source} -> {destination} by {routing_key!r}".format_map(binding)
+                for binding in bindings
+                if binding["vhost"] == self.vhost
             )
         )
 
 
 def _has_failed(message: Message, awaited: str) -> bool:
-    """Letting a message expire in another queue is how applications delay it."""
+    """Whether the broker dead-lettered the message. Expiry in another queue is only a delay."""
     return message.death is not None and (message.death[1] != "expired" or message.death[0] == awaited)
 
 

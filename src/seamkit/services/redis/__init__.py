@@ -1,6 +1,11 @@
-"""Redis: one numbered database for each worker, or a whole server."""
+"""Redis: one numbered database for each worker, or a whole server.
 
-from collections.abc import Iterator, Mapping, Sequence
+Read `lease.py` first: it has what a test calls, and chooses between the two. On a server that others use too,
+`ownership.py` claims a database and `gateway.py` keeps the worker's clients in it. `reset.py` puts keys,
+settings and connections back.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, ClassVar, Literal
 from urllib.parse import quote
 
@@ -18,16 +23,19 @@ from seamkit.spi import (
     ServiceConfig,
     Toolchain,
 )
-from seamkit.spi.diagnosis import Diagnosis, fine, trouble
+from seamkit.spi.service import Diagnosis, fine, trouble
 
 
 class RedisConfig(ServiceConfig):
     """The keys of a `redis` service."""
 
+    #: The version of Redis. An `image` or a bridge gives others.
     version: Annotated[Literal["7.2", "8"], BeforeValidator(str)] = "7.2"
-    #: The login on a dedicated server. With no `password` there is a random one; "" asks for none.
+    #: On a dedicated server, the number of the database in the lease's URL.
     database: int = Field(default=0, ge=0, le=4095)
+    #: On a dedicated server, the user in the lease's URL, who has every right.
     user: str = Field(default="default", pattern=r"^[^\s\x00]+$")
+    #: On a dedicated server, the password. By default it is random, and "" asks for none.
     password: str | None = Field(default=None, repr=False)
 
 
@@ -61,8 +69,8 @@ class Redis(Service[RedisConfig]):
         return [Toolchain(f"redis-{self.config.version}", conda=(f"redis-server={self.config.version}",))]
 
     def native_command(self, launch: Launch) -> Command:
-        """The settings are in a file, because anyone can read a command line."""
-        settings = [("bind", "127.0.0.1"), ("port", str(launch.port)), ("save", "")]
+        """Start the server with its settings in a file, because anyone can read a command line."""
+        settings = [("bind", *launch.hosts), ("port", str(launch.port)), ("save", "")]
         lines = [
             " ".join([name, *map(_quoted, values)])
             for name, *values in settings + self._settings(launch.secret)
@@ -73,12 +81,13 @@ class Redis(Service[RedisConfig]):
         """The URL, with the login and the database."""
         user = "" if self.config.user == "default" else quote(self.config.user, safe="")
         password = quote(self._password(secret), safe="")
-        login = f"{user}:{password}@" if password else f"{user}@" if user else ""
-        return {"URL": f"redis://{login}{host}:{port}/{self.config.database}"}
+        login = f"{user}:{password}" if password else user
+        address = f"{login}@{host}:{port}" if login else f"{host}:{port}"
+        return {"URL": f"redis://{address}/{self.config.database}"}
 
     def probe(self, server: Server) -> str:
         """Ask for the server's version."""
-        from seamkit.services.redis.claims import connect
+        from seamkit.services.redis.admin import connect
 
         with connect(server.url) as client:
             return str(client.info("server")["redis_version"])
@@ -87,7 +96,8 @@ class Redis(Service[RedisConfig]):
         """Whether the user has the rights, and the server a free database for each worker."""
         from redis import RedisError
 
-        from seamkit.services.redis.claims import connect, count_free
+        from seamkit.services.redis.admin import connect
+        from seamkit.services.redis.ownership import count_free
 
         try:
             with connect(server.url) as client:
@@ -104,14 +114,26 @@ class Redis(Service[RedisConfig]):
             yield trouble(self.key, "INTEGRATION.DOCTOR.TOO_MANY_WORKERS", capacity, remedy)
 
     def lease(self, request: LeaseRequest) -> Lease:
-        """Claim a database, or take the whole of a dedicated server."""
+        """Claim a database, or take the whole of a server that no other worker uses."""
         from seamkit.services.redis.lease import RedisLease
 
-        return RedisLease(request, may_reap=self.project.settings.reap, dedicated=self.dedicated)
+        return RedisLease(
+            request,
+            may_reap=self.project.settings.reap,
+            dedicated=self.dedicated,
+            trust_bridge=self.config.trust_bridge,
+        )
+
+    def prepare_reuse(self, server: Server) -> Callable[[], bool]:
+        """A server is as new once it is empty, and has its first settings, users and functions."""
+        from seamkit.services.redis.admin import prepare_reuse
+
+        return prepare_reuse(server.url)
 
     def reap(self, server: Server, *, dry_run: bool = False) -> list[str]:
         """Give up dead runs' claims, and delete the keys that are provably theirs."""
-        from seamkit.services.redis.claims import connect, reap
+        from seamkit.services.redis.admin import connect
+        from seamkit.services.redis.ownership import reap
 
         with connect(server.url) as client:
             return reap(client, dry_run=dry_run)

@@ -21,4 +21,7 @@ TRAITS = Traits(
     },
     image_login={"REDIS_PASSWORD": "password"},
     default_login={"password": ""},
+    password_option="--requirepass",
+    # A lease is one plain server. Set to its address, such a variable would switch on tests that cannot pass.
+    unserved_variables=(r"(REDIS|VALKEY)_(\w+_)?(CLUSTER|SENTINEL)",),
 )

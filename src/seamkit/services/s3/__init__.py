@@ -1,11 +1,15 @@
-"""S3: Garage, or any S3 server over the bridge. A worker has one bucket, or a whole server."""
+"""S3: Garage, or any S3 server over the bridge. A worker has one bucket, or a whole server.
+
+Read `lease.py` first: it has what a test calls. Clients come through `gateway.py`, which keeps them to the
+buckets that `ownership.py` says are the worker's. `reset.py` puts a bucket back.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from seamkit.services.s3 import garage
+from seamkit.services.s3 import native
 from seamkit.services.s3.traits import TRAITS
 from seamkit.spi import (
     Command,
@@ -23,11 +27,13 @@ from seamkit.spi import (
 class S3Config(ServiceConfig):
     """The keys of an `s3` service."""
 
-    #: On a dedicated server: the name of the lease's bucket, and the region that clients must sign for.
+    #: On a dedicated server, the name of the bucket that every test finds. By default it is generated.
     bucket: str | None = Field(default=None, pattern=r"^[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]$")
+    #: On a dedicated server, the region that clients must sign for.
     region: str = Field(default="garage", pattern=r"^[A-Za-z0-9-]+$")
-    #: On a dedicated server: an access key's id and its secret, which clients may use besides Garage's own.
+    #: On a dedicated server, the id of an access key that clients use in place of Garage's own.
     user: str | None = Field(default=None, pattern=r"^[^\s/,]+$")
+    #: The secret of that access key.
     password: str | None = Field(default=None, min_length=1, repr=False)
 
     @model_validator(mode="after")
@@ -56,17 +62,21 @@ class S3Service(Service[S3Config]):
         variables = {"SEAMKIT_GARAGE_REGION": self.config.region}
         return ComposeProfile("garage", 3900, variables=variables, overrides={"tmpfs": None})
 
+    def local_ports(self) -> Mapping[str, int]:
+        """None: `local_port` leads to the lease's gateway."""
+        return {}
+
     def toolchains(self) -> Sequence[Toolchain]:
         """conda-forge's Garage."""
         return (Toolchain("garage-2", conda=("garage=2",)),)
 
     def native_command(self, launch: Launch) -> Command:
         """One Garage node."""
-        return garage.command(launch, self.config.region)
+        return native.command(launch, self.config.region)
 
     def variables(self, host: str, port: int, secret: str) -> dict[str, str]:
         """The endpoint, the key and the region."""
-        key_id, secret_key = garage.key_pair(secret)
+        key_id, secret_key = native.key_pair(secret)
         return {
             "URL": f"http://{host}:{port}",
             "ACCESS_KEY_ID": key_id,
@@ -76,11 +86,11 @@ class S3Service(Service[S3Config]):
 
     def bootstrap(self, server: Server, secret: str, run: Callable[[Sequence[str]], str]) -> None:
         """Give the node its layout and its key."""
-        garage.set_up(secret, run)
+        native.set_up(secret, run)
 
     def probe(self, server: Server) -> str:
         """List the buckets."""
-        from seamkit.services.s3.endpoint import Endpoint
+        from seamkit.services.s3.admin import Endpoint
 
         return Endpoint.of(server).probe()
 
@@ -91,12 +101,12 @@ class S3Service(Service[S3Config]):
         config = self.config
         key = (config.user, config.password) if config.user and config.password else None
         bucket = config.bucket or request.owner.name(self.key, "-")
-        return S3Lease(request, bucket, dedicated=self.dedicated, key=key)
+        return S3Lease(request, bucket, dedicated=self.dedicated, key=key, trust_bridge=config.trust_bridge)
 
     def reap(self, server: Server, *, dry_run: bool = False) -> list[str]:
         """Remove the marked buckets of dead runs."""
-        from seamkit.services.s3.buckets import reap
-        from seamkit.services.s3.endpoint import Endpoint
+        from seamkit.services.s3.admin import Endpoint
+        from seamkit.services.s3.ownership import reap
 
         return reap(Endpoint.of(server).own_client, dry_run)
 

@@ -1,4 +1,8 @@
-"""SurrealDB: a namespace for each worker, made anew after each test."""
+"""The `surrealdb` service type. Each worker gets a namespace, which is made anew after each test.
+
+Read `lease.py` first: it has the methods that tests call, and the steps of a reset. `ownership.py` makes and
+marks the namespace, and `reset.py` fills it again from the migrations and from checkpoints.
+"""
 
 import shutil
 from collections.abc import Mapping
@@ -12,7 +16,7 @@ from seamkit.spi import Command, ComposeProfile, Launch, Lease, LeaseRequest, Se
 from seamkit.spi.server import variable_name
 
 if TYPE_CHECKING:
-    from seamkit.services.surrealdb.scripts import Script
+    from seamkit.services.surrealdb.reset import Script
 
 _NAME = r"^[A-Za-z0-9_.-]+$"
 _Paths = Annotated[
@@ -24,18 +28,25 @@ _Paths = Annotated[
 class SurrealConfig(ServiceConfig):
     """The keys of a `surrealdb` service."""
 
+    #: A `.surql` file, a folder of them, or a list of either. They run again after every test, with rights
+    #: in the worker's namespace alone. A folder's files run in natural order, `2_` before `10_`, subfolders
+    #: included. Hidden files and undo files such as `2_x.down.surql` are left out.
     migrations: _Paths = ()
+    #: More such files, which run after the migrations. A dump from `surreal export` works too.
     seed: _Paths = ()
-    #: The names and the root user on a dedicated server. With no `password` there is a random one;
-    #: with "" clients need not sign in.
+    #: The namespace on a dedicated server. It has a generated name if you leave the key out. Names may have
+    #: letters, digits, dots, hyphens and underscores.
     namespace: str | None = Field(default=None, pattern=_NAME)
+    #: The database on a dedicated server, in which the migrations and the seed run.
     database: str = Field(default="test", pattern=_NAME)
+    #: The name of a dedicated server's root user.
     user: str = Field(default="root", pattern=_NAME)
+    #: That user's password. It is random if you leave the key out, and with "" clients need not sign in.
     password: str | None = Field(default=None, repr=False)
 
 
 class SurrealDB(Service[SurrealConfig]):
-    """SurrealDB 3, in memory."""
+    """Starts and probes a SurrealDB 3 server that runs in memory, and leases its namespaces."""
 
     config_class = SurrealConfig
     code = "SURREALDB"
@@ -58,7 +69,7 @@ class SurrealDB(Service[SurrealConfig]):
         return ComposeProfile("surrealdb", 8000, overrides={"environment": login})
 
     def native_command(self, launch: Launch) -> Command:
-        """`surreal` from PATH."""
+        """The command for `surreal`, which must be on PATH."""
         if not shutil.which("surreal"):
             raise ServiceUnavailable(
                 "INTEGRATION.SURREALDB.PROGRAM_MISSING",
@@ -67,7 +78,7 @@ class SurrealDB(Service[SurrealConfig]):
                 f"or name a running server in {variable_name(self.key, 'URL')}.",
             )
         env = {
-            # In variables, because anyone can read a command line.
+            # The login goes in variables, because anyone can read a command line.
             **self._login(launch.secret),
             # By default it asks its maker's site for a newer version at each start.
             "SURREAL_ONLINE_VERSION_CHECK": "false",
@@ -88,26 +99,20 @@ class SurrealDB(Service[SurrealConfig]):
 
     def probe(self, server: Server) -> str:
         """Ask for the version, and sign in."""
-        from seamkit.services.surrealdb.root import Root
+        from seamkit.services.surrealdb.admin import Root
 
         return Root(server).probe()
 
     def lease(self, request: LeaseRequest) -> Lease:
-        """Make the worker's namespace, and run the files in it."""
+        """Make the worker's namespace, and run the migrations and the seed in it."""
         from seamkit.services.surrealdb.lease import SurrealLease
 
-        return SurrealLease(
-            request,
-            self._scripts(),
-            namespace=self.config.namespace,
-            database=self.config.database,
-            dedicated=self.dedicated,
-        )
+        return SurrealLease(request, self._scripts(), self.config)
 
     def reap(self, server: Server, *, dry_run: bool = False) -> list[str]:
         """Remove the marked namespaces of dead runs."""
-        from seamkit.services.surrealdb.namespace import reap
-        from seamkit.services.surrealdb.root import Root
+        from seamkit.services.surrealdb.admin import Root
+        from seamkit.services.surrealdb.ownership import reap
 
         return reap(Root(server), dry_run=dry_run)
 
@@ -116,7 +121,7 @@ class SurrealDB(Service[SurrealConfig]):
         return login | ({"SURREAL_UNAUTHENTICATED": "true"} if self.config.password == "" else {})
 
     def _scripts(self) -> "list[Script]":
-        from seamkit.services.surrealdb.scripts import read_scripts
+        from seamkit.services.surrealdb.reset import read_scripts
 
         root = self.project.root
         migrations = read_scripts(self.key, "migrations", self.config.migrations, root)

@@ -1,7 +1,12 @@
-"""Real WireMock, standing in for a partner's API."""
+"""The `wiremock` service: real WireMock, standing in for a partner's API.
+
+Read `lease.py` first. Workers share one server. Each lease has a port of its own (`proxy.py`) that tags every
+request, and its stubs match only that tag (`stubs.py`). `activity.py` records a test's requests, `checks.py`
+checks them against the spec, and `reset.py` removes what a test added.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,9 +14,8 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from seamkit.config.extras import install_remedy
 from seamkit.config.validation import invalid
-from seamkit.core.errors import ConfigError
+from seamkit.core.errors import ConfigError, install_remedy
 from seamkit.services.wiremock.traits import TRAITS
 from seamkit.spi import (
     JAVA,
@@ -25,6 +29,7 @@ from seamkit.spi import (
     ServiceConfig,
     Toolchain,
 )
+from seamkit.spi.owner import reap_abandoned
 
 if TYPE_CHECKING:
     from seamkit.services.wiremock.checks import Checks
@@ -36,30 +41,37 @@ _HOST = re.compile(r"(?ai)((?:[\w-]+\.)*[a-z][\w-]*)(?::([1-9]\d*))?")
 class WireMockConfig(ServiceConfig):
     """The keys of a `wiremock` service."""
 
+    #: The folder that holds `mappings/`, `__files/` and the spec. The spec is named `openapi`, `swagger` or
+    #: `spec`, and ends in `.yaml`, `.yml` or `.json`. A spec needs the `contracts` extra.
     contract: str | None = None
+    #: The path of the spec, if it is elsewhere. Without `contract`, the tests add every stub.
     spec: str | None = None
+    #: A gateway's path prefix, which stubs and requests carry and the spec lacks.
     strip_prefix: str = ""
-    #: In place of `contract`, for a partner that publishes no spec.
+    #: The folder of stubs for a partner that has no spec, in place of `contract`. Nothing is checked.
     stubs: str | None = None
-    #: An OpenAPI Overlay file that corrects the spec.
+    #: The path of an OpenAPI Overlay that corrects the spec.
     overlay: str | None = None
-    #: Whether a request must satisfy a security scheme. By default, as the project's `check_security` says.
+    #: Whether a request must carry the credentials that the spec asks for. The default is the top-level
+    #: setting of the same name.
     check_security: bool | None = None
-    on_unmatched: Literal["warn", "fail", "ignore"] = "warn"
-    #: The partner's own host names, which then lead to the lease.
+    #: What a request that no stub matches does to its test.
+    on_unmatched: Literal["warn", "fail", "ignore"] = "fail"
+    #: The partner's own host names, which then lead to the lease on ports 443 and 80. For another port,
+    #: write `host:port`. This needs the `tls` extra.
     hosts: tuple[str, ...] = ()
 
     @field_validator("hosts")
     @classmethod
     def _are_host_names(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
-        for each in hosts:
-            found = _HOST.fullmatch(each)
+        for host in hosts:
+            found = _HOST.fullmatch(host)
             if not found or found[1].lower() == "localhost" or int(found[2] or 1) > 65535:
                 raise ValueError(
-                    f'{each!r} is not a partner\'s host name, such as "api.partner.example" or '
+                    f'{host!r} is not a partner\'s host name, such as "api.partner.example" or '
                     '"api.partner.example:8443". Leave out scheme and path. For localhost, use local_port'
                 )
-        return tuple(each.lower() for each in hosts)
+        return tuple(host.lower() for host in hosts)
 
     @model_validator(mode="after")
     def _has_one_folder(self) -> Self:
@@ -86,6 +98,10 @@ class WireMockService(Service[WireMockConfig]):
         self._checks()
         self._folder()
 
+    def local_ports(self) -> Mapping[str, int]:
+        """No ports, because `local_port` must lead to the lease's proxy and not the server."""
+        return {}
+
     def compose_profile(self) -> ComposeProfile:
         """The shipped compose file's service."""
         return ComposeProfile("wiremock", 8080)
@@ -101,7 +117,7 @@ class WireMockService(Service[WireMockConfig]):
         return command(launch)
 
     def variables(self, host: str, port: int, secret: str) -> dict[str, str]:
-        """Only `URL`."""
+        """The server's only variable, `URL`."""
         return {"URL": f"http://{host}:{port}"}
 
     def probe(self, server: Server) -> str:
@@ -116,11 +132,11 @@ class WireMockService(Service[WireMockConfig]):
 
     def lease(self, request: LeaseRequest) -> Lease:
         """Load the contract's stubs for this worker, and open its port."""
-        from seamkit.contracts.stubs import load_stubs
+        from seamkit.contracts.partners import load_stubs
         from seamkit.services.wiremock.admin import Admin
         from seamkit.services.wiremock.lease import WireMockLease
-        from seamkit.services.wiremock.lease_stubs import LeaseStubs, entry_of, evict
-        from seamkit.services.wiremock.session import Session
+        from seamkit.services.wiremock.reset import Session
+        from seamkit.services.wiremock.stubs import LeaseStubs, entry_of, evict
 
         self._require_tls()
         checks, folder = self._checks(), self._folder()
@@ -139,13 +155,10 @@ class WireMockService(Service[WireMockConfig]):
     def reap(self, server: Server, *, dry_run: bool = False) -> list[str]:
         """Remove the stubs, files and requests of leases whose owners are gone."""
         from seamkit.services.wiremock.admin import Admin
-        from seamkit.services.wiremock.lease_stubs import abandoned, evict
+        from seamkit.services.wiremock.stubs import marked_leases
 
         with closing(Admin(server.url)) as admin:
-            names = abandoned(admin)
-            for name in () if dry_run else names:
-                evict(admin, name)
-        return [f"stubs of {name}" for name in names]
+            return reap_abandoned(marked_leases(admin), dry_run=dry_run)
 
     def _folder(self) -> Path | None:
         if not (name := self.config.contract or self.config.stubs):
@@ -175,14 +188,8 @@ class WireMockService(Service[WireMockConfig]):
         partner = Partner.locate(
             self.key, root, config.contract or ".", config.spec, config.strip_prefix, overlay=config.overlay
         )
-        wanted = config.check_security
-        return Checks(
-            partner.spec,
-            partner.strip_prefix,
-            partner.folder / "__files",
-            overlay=partner.overlay,
-            check_security=self.project.settings.check_security if wanted is None else wanted,
-        )
+        default, wanted = self.project.settings.check_security, config.check_security
+        return Checks(partner, check_security=default if wanted is None else wanted)
 
 
 SERVICE = WireMockService

@@ -31,7 +31,7 @@ class Unreachable(SeamkitError):
 
 
 class Admin:
-    """Threads can share it."""
+    """A client of the admin API. Threads can share it."""
 
     def __init__(self, url: str, timeout: float = TIMEOUT) -> None:
         self._url = url = url.rstrip("/").removesuffix("/__admin")

@@ -14,7 +14,7 @@ def command(launch: Launch) -> Command:
     if not launch.jars:
         env = {"JAVA_TOOL_OPTIONS": " ".join(jvm.QUICK_START)}
         return Command([launch.program("wiremock"), *options], env)
-    archive = jvm.class_archive(launch, "wiremock", partial(_rehearsal, launch))
+    archive = jvm.class_archive(launch, "wiremock", partial(_training_run, launch))
     return Command(jvm.java(launch, archive, "wiremock.Run", *options))
 
 
@@ -26,7 +26,7 @@ def _options(launch: Launch, port: int) -> list[str]:
     ]
 
 
-def _rehearsal(launch: Launch) -> tuple[jvm.Arguments, Callable[[], None]]:
+def _training_run(launch: Launch) -> tuple[jvm.Arguments, Callable[[], None]]:
     port = launch.free_port()
     # Another server may take the port. Only ours lists this file.
     token = launch.folder / "__files" / launch.folder.name

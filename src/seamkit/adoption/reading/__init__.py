@@ -1,1 +1,0 @@
-"""Reads what a project says about its servers. Nothing of the project is imported or run."""

@@ -1,1 +1,0 @@
-"""One module for each command or small group. Each has `register(app)`, and imports heavy modules late."""

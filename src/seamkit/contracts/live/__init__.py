@@ -1,1 +1,0 @@
-"""Replays each stub against a real WireMock, and checks the response that it renders."""

@@ -1,1 +1,0 @@
-"""Checks what one WireMock mapping says, and how mappings affect one another."""

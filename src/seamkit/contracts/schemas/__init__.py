@@ -1,1 +1,0 @@
-"""Checks a value against a schema of the spec."""

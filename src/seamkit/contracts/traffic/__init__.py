@@ -1,1 +1,0 @@
-"""Checks concrete requests and responses against one operation."""

@@ -1,1 +1,0 @@
-"""Finds the operations that a URL, or a pattern of URLs, can reach."""

@@ -1,1 +1,0 @@
-"""The Markdown summary and the HTML page of a run."""

@@ -1,0 +1,163 @@
+"""Shows that nobody has sent anything to a server, without asking the server.
+
+A native server inside the seal can be reached only through the seal's loopback. A "tap" is a raw socket to
+which the kernel copies the first bytes of each packet that goes to or from the server's ports. Any other
+server, such as a container, has ways in that no tap sees, so it is asked after every test.
+"""
+
+import socket
+import struct
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, closing, suppress
+from socket import SocketType
+from typing import Any, Literal, TypeVar
+
+from seamkit.core.clock import monotonic
+from seamkit.network import ipc, sockets
+
+T = TypeVar("T")
+#: Seconds after which the server is asked all the same, because it may change its data by itself.
+_LONGEST_TRUST = 1.0
+#: The idle tests after which a tap is opened. That takes as long as asking a few times.
+_WORTHWHILE = 5
+_FIN, _SYN, _RST, _PUSH = 1, 2, 4, 8
+_SO_MEMINFO = 55
+_SKIP_IPV4_HEADER, _SKIP_NOTHING, _LOAD_BYTE, _LOAD_PORT = 0xB1, 0x01, 0x50, 0x48
+_IF_ANY_BIT, _IF_EQUAL, _RETURN = 0x45, 0x15, 0x06
+#: Stands for the ports of the packets that did not fit into the queue.
+_LOST = 0
+#: A type that opens connections only to ask its server puts their client ports here.
+brief_connections: set[int] = set()
+
+
+class Tap:
+    """Watches one server. Until it is open, it proves nothing, and `activity` always asks."""
+
+    def __init__(self) -> None:
+        self._sockets: list[SocketType] = []
+        self._server_ports: set[int] = set()
+        #: The client ports of `brief_connections`, and of the server's own connections to itself.
+        self._ignored_ports: set[int] = set()
+        self._calls_itself = self._knows_inner_ports = False
+        self._server_pid = self._idle_tests = self._dropped = 0
+        self._has_packets_since_mark = self._has_packets_since_asking = True
+        #: The client ports that were in use while the server was last asked, and those that are seamkit's.
+        self._ports_while_asking: set[int] = set()
+        self._own_ports: set[int] = set()
+        self._trusted_until = 0.0
+
+    def note_idle_test(self, server_pid: int) -> None:
+        """Open the tap once that is worth while, if it would see all the server's requests."""
+        self._idle_tests += 1
+        if self._idle_tests == _WORTHWHILE and ipc.is_inside():
+            self._server_pid = server_pid
+            with suppress(OSError):
+                self._open(_sockets_of(server_pid))
+
+    def mark(self) -> None:
+        """Begin the time that `is_silent` speaks of."""
+        self._catch_up()
+        self._has_packets_since_mark = not self._sockets
+
+    def is_silent(self) -> bool:
+        """Whether there has been no packet since `mark`, except while `activity` was asking."""
+        self._catch_up()
+        return not self._has_packets_since_mark
+
+    def activity(self, ask: Callable[[], T]) -> T | Literal["none"]:
+        """Ask the server what clients have done, unless it has said "none" and has had no packet since."""
+        if not self._sockets:
+            return ask()
+        self._catch_up()
+        if not self._has_packets_since_asking and monotonic() < self._trusted_until:
+            return "none"
+        earlier = set() if self._has_packets_since_asking else self._ports_while_asking
+        self._has_packets_since_asking, self._trusted_until = True, 0.0
+        brief_connections.clear()
+        answer = ask()
+        if answer == "none" and self._calls_itself and not self._knows_inner_ports:
+            held = _sockets_of(self._server_pid)
+            self._ignored_ports |= {found.laddr[1] for found in held if found.raddr} - self._server_ports
+            self._knows_inner_ports = True
+        self._ports_while_asking = self._take_client_ports() - brief_connections
+        self._ignored_ports |= brief_connections  # The server has yet to close its end.
+        if answer == "none":
+            # A client's request may arrive just too late for an answer, and then shows in the next one.
+            self._own_ports |= earlier - {_LOST}
+            self._has_packets_since_asking = False
+            if self._ports_while_asking <= self._own_ports:
+                self._trusted_until = monotonic() + _LONGEST_TRUST
+        return answer
+
+    def close(self) -> None:
+        """Stop watching."""
+        while self._sockets:
+            self._sockets.pop().close()
+        self._has_packets_since_mark = True
+
+    def _open(self, held: list[Any]) -> None:
+        listeners = [found for found in held if found.status == "LISTEN"]
+        if not listeners or any(found.family == socket.AF_UNIX and found.laddr for found in held):
+            return
+        ports = self._server_ports = {found.laddr.port for found in listeners}
+        self._calls_itself = any(found.raddr and found.raddr[1] in ports for found in held)
+        with ExitStack() as unless_working, closing(sockets.listening(("127.0.0.1", 0))) as trial:
+            unless_working.callback(self.close)
+            for family in {socket.AF_INET, *(found.family for found in listeners)}:
+                program = _packet_filter(family, [*ports, trial.getsockname()[1]])
+                self._sockets.append(SocketType(fileno=ipc.ask("tap", family, program.hex())[1][0]))
+                self._sockets[-1].setblocking(False)
+            sockets.connect(trial.getsockname()).close()
+            if trial.getsockname()[1] in self._take_client_ports():  # so it is on this very loopback
+                unless_working.pop_all()
+
+    def _catch_up(self) -> None:
+        if self._sockets and self._take_client_ports():
+            self._has_packets_since_mark = self._has_packets_since_asking = True
+
+    def _take_client_ports(self) -> set[int]:
+        """Empty the queues, and return the client's port of each packet."""
+        ports, dropped = set(), 0
+        for tap in self._sockets:
+            with suppress(BlockingIOError):
+                while packet := tap.recv(128):
+                    start = 4 * (packet[0] & 15) if tap.family == socket.AF_INET else 0
+                    source, destination, flags = struct.unpack_from("!HH9xB", packet, start)
+                    port = destination if source in self._server_ports else source
+                    if flags & _SYN:  # The port may have another owner now.
+                        self._own_ports.discard(port)
+                        self._ignored_ports.discard(port)
+                    if port not in self._ignored_ports:
+                        ports.add(port)
+            dropped += struct.unpack("9I", tap.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 36))[-1]
+        if dropped != self._dropped:  # A lost packet may have begun a client's connection from any port.
+            self._dropped, self._ignored_ports, self._knows_inner_ports = dropped, set(), False
+            ports.add(_LOST)
+        return ports
+
+
+def _sockets_of(pid: int) -> list[Any]:
+    """The sockets that a server, or the child of its start script, has in this namespace."""
+    import psutil
+
+    with suppress(psutil.Error):
+        server = psutil.Process(pid)
+        for process in [server, *server.children()]:
+            if held := process.net_connections("all"):
+                return held
+    return []
+
+
+def _packet_filter(family: int, ports: Collection[int]) -> bytes:
+    """Classic BPF that keeps the TCP packets of these ports, except for bare acknowledgements.
+
+    A row is: operation, rows skipped if true and if false, operand.
+    """
+    keep, drop = (_RETURN, 0, 0, 128), (_RETURN, 0, 0, 0)
+    rows = [(_SKIP_IPV4_HEADER if family == socket.AF_INET else _SKIP_NOTHING, 0, 0, 0)]
+    rows += [(_LOAD_BYTE, 0, 0, 13), (_IF_ANY_BIT, 1, 0, _FIN | _SYN | _RST | _PUSH), drop]
+    for offset in (0, 2):  # the source's port, and the destination's
+        rows.append((_LOAD_PORT, 0, 0, offset))
+        for port in ports:
+            rows += [(_IF_EQUAL, 0, 1, port), keep]
+    return b"".join(struct.pack("HBBI", *row) for row in (*rows, drop))

@@ -1,0 +1,134 @@
+"""A test pays only for the services that it used, and their resets overlap."""
+
+import sys
+
+import pytest
+
+TYPES = """
+    import threading
+    from seamkit import Lease, Service, ServiceConfig
+
+    events, both = [], threading.Barrier(2)
+
+    class Store(Lease):
+        def reset(self):
+            events.append(self.server.key)
+            both.wait(60)  # passes only while the other store is being reset too
+            if self.server.key == "two" and events.count("two") == 2:
+                raise ValueError("two is stuck")
+
+        def close(self):
+            pass
+
+    class Writer(Store):
+        resets_data = False
+
+        def reset(self):
+            events.append("writer")
+
+    class Fake(Service[ServiceConfig]):
+        code = "FAKE"
+
+        def variables(self, host, port, secret):
+            return {"URL": f"http://{host}:{port}"}
+
+        def probe(self, server):
+            return "1"
+
+        def lease(self, request):
+            return (Writer if self.key == "writer" else Store)(request, request.server.url)
+"""
+
+
+def test_leases_are_reset_side_by_side_after_what_writes_to_them(project):
+    project.configure("""
+        [tool.seamkit]
+        egress = "guard"
+
+        [tool.seamkit.services]
+        one.type = "fakes:Fake"
+        two.type = "fakes:Fake"
+        writer = { type = "fakes:Fake", depends_on = ["one"] }
+    """)
+    project.write("fakes.py", TYPES)
+    project.write(
+        "test_it.py",
+        """
+        import fakes
+
+        def test_first(one, two, writer):
+            fakes.events.clear()
+
+        def test_second(one, two, writer):
+            assert fakes.events[0] == "writer" and sorted(fakes.events[1:]) == ["one", "two"]
+        """,
+    )
+    urls = {f"SEAMKIT_{key}_URL": "http://127.0.0.1:1" for key in ("ONE", "TWO", "WRITER")}
+    result = project.pytest(env=urls)
+    result.assert_outcomes(passed=2, errors=1)
+    result.stdout.fnmatch_lines(["*RESET_FAILED*clean two*two is stuck*"])
+
+
+IDLE_AND_NOT = """
+    import os, subprocess, sys
+    import psycopg, pytest
+    from seamkit.network import tap
+
+    tap._LONGEST_TRUST = 3600
+    ROUTES = {
+        "pool": lambda db, pool: pool.execute(INSERT),
+        "child": lambda db, pool: subprocess.run([sys.executable, "-c", CHILD, db.url, INSERT], check=True),
+        "ipv6": lambda db, pool: visit(db, host="::1" if os.path.exists("/proc/net/if_inet6") else None),
+        "file": lambda db, pool: visit(db, host="/tmp"),
+        "flood": lambda db, pool: [pool.execute(sql) for sql in ["select"] * 1000 + [INSERT]],
+    }
+    INSERT = "insert into notes default values"
+    CHILD = "import psycopg, sys; psycopg.connect(sys.argv[1], autocommit=True).execute(sys.argv[2])"
+    calls = []
+
+    def visit(db, **options):
+        with psycopg.connect(db.url, autocommit=True, **options) as connection:
+            connection.execute(INSERT)
+
+    @pytest.fixture(scope="session")
+    def pool(db):
+        resetter = db._resetter
+        for name in ("_ask_server", "restore"):
+            def spy(*args, real=getattr(resetter, name), **options):
+                calls.append(real)
+                return real(*args, **options)
+            setattr(resetter, name, spy)
+        with psycopg.connect(os.environ["DB"], autocommit=True) as connection:
+            yield connection
+
+    @pytest.mark.parametrize("route", ROUTES)
+    def test_a_write_after_idle_tests_is_undone(db, pool, clean_slate, route):
+        for _ in range(2000):  # until an idle block costs neither a request nor a reset
+            calls.clear()
+            with clean_slate():
+                pass
+            if not calls:
+                break
+        assert not calls
+        with clean_slate():
+            ROUTES[route](db, pool)
+        assert pool.execute("select count(*), nextval('notes_id_seq') from notes").fetchone() == (0, 1)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the seal needs Linux")
+def test_an_idle_server_gets_no_request_and_no_later_write_is_missed(project):
+    project.configure("""
+        [tool.seamkit]
+        egress = "sealed"
+
+        [tool.seamkit.services.db]
+        type = "postgres"
+        server = "dedicated"
+        local_port = 5432
+        migrations = { sql = "create table notes (id serial)" }
+        export.DB = "{url}"
+    """)
+    project.write("test_it.py", IDLE_AND_NOT)
+    project.pytest().assert_outcomes(passed=5)
