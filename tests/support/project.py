@@ -1,5 +1,6 @@
 """Drives seamkit as a user does: files in a folder, and commands in child processes."""
 
+import getpass
 import os
 import signal
 import subprocess
@@ -45,6 +46,8 @@ class UserProject:
             "PYTEST_PLUGINS": "seamkit.plugin",
             "COLUMNS": "200",
         }
+        # Under AS_USER the user has no name, and pytest would share /tmp/pytest-of-unknown with strangers.
+        variables.setdefault("LOGNAME", getpass.getuser())
         variables.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling pytest anew for each run is slow
         config = self.root / "pyproject.toml"
         if not (config.exists() and b"provider" in config.read_bytes()):
