@@ -1,10 +1,14 @@
 """A failure's report begins with its cause: the server's errors, or why the server died."""
 
+import io
 import re
 
 import pytest
 
+from seamkit.network.error_replies import ErrorFinder
 from seamkit.providers.inspection import describe_exit, last_words, logged_errors
+from seamkit.services.postgres.evidence import error_form
+from support.bridge import bridge
 
 SCHEMA = """
     create table accounts (id int primary key, balance int not null, api_key varchar(40) unique);
@@ -107,6 +111,85 @@ def test_postgres_errors_come_first_and_only_this_tests(project, server, workers
     assert project.cli("report").ret == 0
     page = (project.root / ".seamkit" / "report.html").read_text()
     assert re.findall(r"<h[23][^>]*>(.*?)<", page)[:2] == ["Failures", "postgres-errors"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", ["0", "1"])
+def test_a_bridged_postgres_shows_its_errors_to_the_lease_that_got_them(project, servers, workers):
+    configure(
+        project,
+        'postgres = { migrations = "schema.sql", local_port = 5432 }\nother = { type = "postgres" }',
+        """
+        import subprocess, sys
+        from helpers import *
+        def test_earlier(postgres):
+            attempt(postgres.execute, "select from earlier_table")
+        def test_fails(postgres, other):
+            deadlock(postgres)
+            for number in (3, 4):
+                attempt(postgres.execute, INSERT, [number, os.environ["KEY"]])
+            attempt(postgres.execute, "insert into accounts values (5, null, %s)", [os.environ["KEY"] + "x"])
+            attempt(postgres.execute, "select repeat('x', 999), 1 / (n - 500) from generate_series(1, 500) n")
+            child = "import psycopg, sys; psycopg.connect(sys.argv[1]).execute('select from childs_table')"
+            subprocess.run([sys.executable, "-c", child, postgres.url], capture_output=True)
+            assert False
+        def test_no_error(postgres):
+            postgres.execute("select 'VERROR'")
+            assert False
+        """,
+    )
+    server = servers("postgres")
+    env = bridge("postgres", server) | bridge("other", server) | {"SEAMKIT_EGRESS": "sealed"}
+    result = project.pytest("-n", workers, env=env | {"KEY": "hush-4f9a1c77e2b8"})
+
+    sections = sections_of(result, "test_fails")
+    assert next(iter(sections)) == "postgres: errors" and "other: errors" not in sections
+    errors = sections["postgres: errors"].splitlines()
+    assert [line.split()[1] for line in errors if line.startswith("ERROR:")] == [
+        *("deadlock", "duplicate", "null", "division", "relation")
+    ]
+    assert errors[1].startswith("    DETAIL:  Process ") and "childs_table" in errors[-1]
+    assert "hush-" not in result.stdout.str()
+    assert "postgres: errors" not in sections_of(result, "test_no_error")
+
+
+@pytest.mark.slow
+def test_a_bridged_mongodb_shows_its_errors(project, servers):
+    configure(
+        project,
+        "mongodb = {}",
+        """
+        from helpers import *
+        def test_refused(mongodb):
+            conflict(mongodb.client, mongodb.client[mongodb.database].a); assert False
+        def test_accepted(mongodb):
+            mongodb.client[mongodb.database].a.insert_one({}); assert False
+        """,
+    )
+    result = project.pytest(env=bridge("mongodb", servers("mongodb")) | {"SEAMKIT_EGRESS": "sealed"})
+
+    title, text = next(iter(sections_of(result, "test_refused").items()))
+    assert title == "mongodb: errors" and re.match(r"E11000 duplicate key.*\n.*Write conflict", text)
+    assert title not in sections_of(result, "test_accepted")
+
+
+def test_an_error_is_found_once_wherever_the_replies_are_cut():
+    error = b"E\0\0\0\x30SERROR\0VERROR\0C40P01\0Mdeadlock detected\0\0"
+    replies = b"D\0\0\0\x0b\0\1\0\0\0\1V" + error + error + b"Z\0\0\0\5I"
+
+    def found(greeting, *pieces):
+        finder = ErrorFinder(error_form("shop"), file := io.BytesIO())
+        finder.see_request(greeting)
+        for piece in pieces:
+            finder.see_reply(piece)
+        return [bytes.fromhex(line.decode()) for line in file.getvalue().split()]
+
+    client = b"\0user\0app\0database\0shop\0"
+    for cut in range(len(replies)):
+        assert found(client, replies[:cut], replies[cut:]) == [b"ERROR\0C40P01\0Mdeadlock detected"] * 2
+    assert len(found(client, *(bytes([byte]) for byte in replies))) == 2
+    assert found(client + b"application_name\0seamkit\0", replies) == []
+    assert found(client.replace(b"shop", b"shop2"), replies) == []
 
 
 @pytest.mark.slow

@@ -6,7 +6,10 @@ answer them. Whatever a request sets up through `request.undo` ends when the ask
 request or dies.
 """
 
+import fcntl
+import os
 import socket
+import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
@@ -17,7 +20,7 @@ from typing import Any
 
 from seamkit.core.tasks import in_background
 from seamkit.egress.doors import AllowList, Doors
-from seamkit.egress.endpoints import Endpoint, canonical, is_local
+from seamkit.egress.endpoints import Endpoint, canonical, endpoints_in, is_local
 from seamkit.egress.errors import cannot_seal
 from seamkit.egress.linux import attach_filter
 from seamkit.egress.machine import resolve
@@ -25,8 +28,9 @@ from seamkit.egress.monitor import PacketMonitor, report
 from seamkit.egress.namespace import LOOPBACK, Namespace, connect_to_any
 from seamkit.network import sockets
 from seamkit.network.doorway import connect_through
+from seamkit.network.error_replies import ErrorFinder, ErrorForm
 from seamkit.network.ipc import CONTROL_SOCKET, IncomingRequest, serve_requests
-from seamkit.network.relay import Relay
+from seamkit.network.relay import Link, Relay, pass_on
 from seamkit.network.sockets import listening_ports
 
 _MOST_ATTEMPTS_DESCRIBED = 20
@@ -67,6 +71,8 @@ class NamespaceHost:
         self._native_ports: set[int] = set()
         #: How to connect to each port of 127.0.0.1 whose server does not listen on the machine.
         self._connectors: dict[int, Callable[[], socket.socket]] = {}
+        #: For each lease that wants its server's errors: a port of that server, and what finds them.
+        self._error_finders: list[tuple[int | None, Callable[[], ErrorFinder]]] = []
         #: One item for each pytest session that is running in here.
         self._sessions: list[IncomingRequest] = []
         self._closed = False
@@ -116,9 +122,7 @@ class NamespaceHost:
                 try:
                     if not (self._closed or is_here or inside in self._relays):
                         listener = self.namespace.listen_on(inside.host, port)
-                        self._relays[inside] = Relay(
-                            listener, partial(self._connect_to_server, addresses, port)
-                        )
+                        self._relays[inside] = self._relay_to_server(listener, addresses, port)
                 except OverflowError:
                     return  # as for a name that does not exist
                 except OSError as error:
@@ -147,6 +151,15 @@ class NamespaceHost:
         """The function that connects to the native server at `port`. None for a server on the machine."""
         return self._connectors.get(port) or (self._outer._connector_for(port) if self._outer else None)
 
+    def _relay_to_server(
+        self, listeners: socket.socket | list[socket.socket], addresses: list[str], port: int
+    ) -> Relay:
+        def carry(link: Link) -> None:
+            finders = [make() for its_port, make in self._error_finders if its_port == port]
+            pass_on(link, [each.see_request for each in finders], [each.see_reply for each in finders])
+
+        return Relay(listeners, partial(self._connect_to_server, addresses, port), carry)
+
     def _connect_to_server(self, addresses: list[str], port: int) -> socket.socket:
         connect = self._connector_for(port) if addresses == ["127.0.0.1"] else None
         return connect() if connect else connect_to_any(addresses, port)
@@ -171,6 +184,7 @@ class NamespaceHost:
             "listen": self._answer_listen,
             "tap": self._answer_tap,
             "relay": self._answer_relay,
+            "error_replies": self._answer_error_replies,
             "route": self._answer_route,
             "controller_ports": self._answer_controller_ports,
             "way_out": self._answer_way_out,
@@ -289,9 +303,18 @@ class NamespaceHost:
     def _answer_relay(self, request: IncomingRequest, host: str, port: int) -> bool:
         """Relay the listeners that came with the request to a server. Return False for an unknown server."""
         if addresses := self._servers.get(Endpoint(canonical(host), port)):
-            connect = partial(self._connect_to_server, addresses, port)
-            request.undo.callback(Relay(request.received, connect).close)
+            request.undo.callback(self._relay_to_server(request.received, addresses, port).close)
         return bool(addresses)
+
+    def _answer_error_replies(self, request: IncomingRequest, url: str, form: list[str]) -> None:
+        """Hand back a file that gets the errors which the server at `url` sends to new connections."""
+        file = request.undo.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+        request.handed_back.append(file.fileno())
+        for port in {endpoint.port for endpoint in endpoints_in(url)}:
+            finder = port, partial(ErrorFinder, ErrorForm(*form), file)
+            self._error_finders.append(finder)
+            request.undo.callback(self._error_finders.remove, finder)
 
     def _answer_route(
         self, request: IncomingRequest, name: str, address: str, port: int, target: list[Any]

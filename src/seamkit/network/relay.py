@@ -25,6 +25,7 @@ from seamkit.network import sockets
 
 CHUNK = 1 << 16
 T = TypeVar("T")
+Watchers = Sequence[Callable[[bytes], None]]
 
 
 class Link:
@@ -110,10 +111,12 @@ class Link:
                         end.shutdown(how)
 
 
-def pass_on(link: Link) -> None:
-    """Copy the bytes in both directions, unchanged."""
+def pass_on(link: Link, see_requests: Watchers = (), see_replies: Watchers = ()) -> None:
+    """Copy the bytes in both directions, unchanged. The watchers of a direction get its bytes first."""
     client, server = link.client, link.connect()
-    link.both_ways(partial(_copy, link, client, server), partial(_copy, link, server, client))
+    link.both_ways(
+        partial(_copy, link, client, server, see_requests), partial(_copy, link, server, client, see_replies)
+    )
 
 
 class Relay:
@@ -180,10 +183,12 @@ def cut_all(links: Sequence[Link], *, reset: bool = True) -> None:
         link.wait_until_closed()
 
 
-def _copy(link: Link, source: SocketType, sink: SocketType) -> None:
+def _copy(link: Link, source: SocketType, sink: SocketType, watchers: Watchers) -> None:
     while (data := source.recv(CHUNK)) and not link.is_cut:
+        for watcher in watchers:
+            watcher(data)
         sink.sendall(data)
-        if len(data) == CHUNK and hasattr(os, "splice"):
+        if len(data) == CHUNK and not watchers and hasattr(os, "splice"):
             _splice(source, sink)
             break
     link.pass_end(sink)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from itertools import groupby, islice
 from typing import Any
@@ -16,6 +16,7 @@ from pymongo.errors import ConnectionFailure, OperationFailure, PyMongoError
 
 from seamkit.core.errors import RuleViolation
 from seamkit.core.oracles import TIMEOUT, OracleFailed, eventually
+from seamkit.network.error_replies import ErrorForm, ErrorReplies
 from seamkit.providers.inspection import whole_log
 from seamkit.services.mongodb.activity import ClientSessions, OpenHandles, OwnSessions
 from seamkit.services.mongodb.admin import Address, Client, collection_options, connect, is_ordinary
@@ -80,6 +81,8 @@ class MongoLease(CheckpointLease[State]):
             self._undo = Undo(admin, None if dedicated else self.database, clients, bridged=bridged)
             self.start_from(self._undo.capture())
             self._undo.states = self.states
+            replies = ErrorReplies(address.url if bridged else None, _error_form(self.user))
+            self._error_replies = stack.enter_context(closing(replies))
             self._closing = stack.pop_all()
 
     @property
@@ -133,11 +136,14 @@ class MongoLease(CheckpointLease[State]):
     def begin(self, test: TestInfo) -> None:
         """Note the change streams that are open now, so that they stay open after the test."""
         self._nodeid = test.nodeid
+        self._error_replies.clear()
         if not self.entrance.tap.is_silent():
             self._undo.adopt()
 
     def server_errors(self, log: str) -> list[str]:
-        """The errors that the server logged for this worker's clients."""
+        """The errors that the server logged for this worker's clients, or that a bridged one sent them."""
+        if self.server.provider == "bridge":
+            return self._error_replies.read()
         if not (entries := [json.loads(line) for line in _LOGGED_ERROR.findall(log)]):
             return []
         own = {
@@ -228,6 +234,12 @@ class MongoLease(CheckpointLease[State]):
     def _collection(self, name: str, database: str) -> Collection[dict[str, Any]]:
         self._was_called = True
         return self._admin[database or self.database].get_collection(name, self._codec)
+
+
+def _error_form(user: str) -> ErrorForm:
+    """Finds the field `errmsg` in replies: its type, its name, its length and then its text."""
+    client = rf"(?!.*\x02name\0.{{4}}seamkit\0).*{re.escape(user)}"
+    return ErrorForm(client, start=r"\x02errmsg\0", rest=r".{4}([^\0]*)\0")
 
 
 def _newest(source: Collection[dict[str, Any]]) -> Iterator[str]:

@@ -14,6 +14,7 @@ import psycopg
 
 from seamkit.core.credentials import is_secret_name, with_column_names
 from seamkit.core.redaction import recognise, redact
+from seamkit.network.error_replies import ErrorForm
 from seamkit.services.postgres.activity import log_entries
 from seamkit.services.postgres.admin import Connection
 from seamkit.spi.lease import OWN_PREFIX
@@ -27,6 +28,8 @@ _MOST_CHARACTERS = 100_000
 _FAILING_ROW = re.compile(r'relation ("[^"\n]+").*\nDETAIL:  Failing row contains \((.*)\)\.')
 _ERROR = ("ERROR:", "FATAL:", "PANIC:")
 _ERROR_DETAIL = ("DETAIL:", "HINT:", "QUERY:", "CONTEXT:", "STATEMENT:")
+#: The fields of an error's reply that the log would show too.
+_FIELDS = {"D": "DETAIL", "H": "HINT", "q": "QUERY", "W": "CONTEXT"}
 #: These end every connection, whichever database they come from.
 _CRASH = re.compile(r"PANIC:|LOG:  .* \(PID \d+\) was terminated by signal")
 _COLUMNS = """
@@ -92,6 +95,27 @@ def logged_errors(log: str, database: str | None, columns: ColumnsOf) -> list[st
             if is_statement:
                 latest[pid] = [text]
     texts = [text for error in errors if f"STATEMENT:  {OWN_PREFIX}" not in (text := "\n".join(error))]
+    return _safe_to_show(texts, columns)
+
+
+def error_form(database: str) -> ErrorForm:
+    """Finds the errors that a bridged server sends to the clients of `database`."""
+    client = rf"(?!.*\0application_name\0seamkit\0).*\0database\0{re.escape(database)}\0"
+    return ErrorForm(client, start=r"\0V(?=ERROR\0|FATAL\0)", rest=r"(.*?)\0\0")
+
+
+def replied_errors(replies: Iterable[str], columns: ColumnsOf) -> list[str]:
+    """What `error_form` has found, as the log would have it. A reply does not hold the statement."""
+    texts = []
+    for reply in replies:
+        severity, *rest = reply.split("\0")
+        fields = {field[:1]: field[1:] for field in rest}
+        details = [f"{name}:  {fields[letter]}" for letter, name in _FIELDS.items() if letter in fields]
+        texts.append("\n".join([f"{severity}:  {fields.get('M', '')}", *details]))
+    return _safe_to_show(texts, columns)
+
+
+def _safe_to_show(texts: list[str], columns: ColumnsOf) -> list[str]:
     _recognise_failing_rows("\n".join(texts), columns)
     return [_naming_secret_columns(text, columns).replace("\n", "\n    ") for text in texts]
 

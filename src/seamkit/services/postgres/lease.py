@@ -23,6 +23,7 @@ from seamkit.config.settings import Settings
 from seamkit.config.validation import invalid, suggest
 from seamkit.core.errors import RuleViolation
 from seamkit.network.dialect import LockWaits
+from seamkit.network.error_replies import ErrorReplies
 from seamkit.providers.inspection import log_mark, read_logs
 from seamkit.services.postgres import evidence
 from seamkit.services.postgres.activity import SampleSql, log_entries
@@ -135,6 +136,9 @@ class PostgresLease(CheckpointLease[LeaseState], Oracles):
             database.close(park=False)
             raise
         self._log_mark = self._measured_from = log_mark(self.server)
+        self._error_replies = ErrorReplies(
+            None if server.managed else self.direct_url, evidence.error_form(self.database)
+        )
 
     @property
     def connection(self) -> psycopg.Connection[Any]:
@@ -174,6 +178,7 @@ class PostgresLease(CheckpointLease[LeaseState], Oracles):
         if mode == "clone":
             self._database.prepare_spare()
         self._log_mark = self._measured_from = log_mark(self.server)
+        self._error_replies.clear()
         self._connections.begin(in_transaction=mode == "rollback", measured=test.measured)
 
     def server_errors(self, log: str) -> list[str]:
@@ -181,6 +186,8 @@ class PostgresLease(CheckpointLease[LeaseState], Oracles):
         columns: ColumnsOf = _no_columns
         with suppress(psycopg.Error):
             columns = cache(partial(evidence.columns_of, self._resetter.own.connection()))
+        if not self._address.managed:
+            return evidence.replied_errors(self._error_replies.read(), columns)
         return evidence.logged_errors(log, None if self._is_alone else self.database, columns)
 
     def evidence(self) -> Mapping[str, str]:
@@ -300,6 +307,7 @@ class PostgresLease(CheckpointLease[LeaseState], Oracles):
         """Close every connection and drop the database. Raises if the run left a shared server changed."""
         while len(self.states) > 1:
             self.drop_checkpoint()
+        self._error_replies.close()
         self._connections.close()
         if left := self._resetter.close():
             raise self._left_on_server("a test of this run", left)
