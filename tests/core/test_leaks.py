@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from seamkit import LeakDetected, LeakWarning, TeardownError, TestEnvironment
-from seamkit.core.leaks import LEAK_COUNTER, child_processes
+from seamkit.core.leaks import LEAK_COUNTER, LeakWatch, child_processes
 from support.fixtures import Scripted, raising
 
 
@@ -52,6 +52,18 @@ def test_what_is_released_or_is_not_the_fixtures_is_no_leak(acquire, named):
         with TestEnvironment([fixture], strict=True) as environment:
             acquire(others)
     assert environment.leaks == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_only_the_excused_child_is_no_leak():
+    watch = LeakWatch()
+    with ExitStack() as stack:
+        with watch.watching():
+            excused, other = (
+                stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE)) for _ in range(2)
+            )
+        watch.excuse([excused.pid])
+        assert watch.survivors() == [f"process {other.pid}"]
 
 
 def test_a_child_that_exited_is_no_leak():

@@ -1,5 +1,7 @@
+import json
 import os
 import socket
+import sys
 from urllib.parse import urlsplit
 
 import psutil
@@ -13,6 +15,7 @@ from seamkit.providers.native.confinement import Confinement
 from seamkit.providers.native.toolchains import Installation
 from seamkit.runtime.run import Run
 from seamkit.services.redis import Redis
+from seamkit.spi.owner import start_time
 
 
 def redis_run(root, service=None, **settings):
@@ -49,6 +52,45 @@ def test_a_run_that_is_about_to_exit_stops_its_server_and_leaves_the_data_to_its
     assert not janitor.is_running(), "a child that still works would count as a leak"
     assert run.leaks == []
     eventually(lambda: not folder.exists(), timeout=120)
+
+
+NOTES_WHAT_IS_LEFT = """
+import json, pytest
+from seamkit.plugin.state import RUN
+
+@pytest.fixture(autouse=True)
+def note_at_the_end(redis, pytestconfig):
+    pid, workspace = redis.server.pid, pytestconfig.stash[RUN].workspace
+
+    @pytestconfig.add_cleanup
+    def note():
+        with open("notes", "a") as notes:
+            print(json.dumps([pid, pid in workspace.stopped_by_janitor]), file=notes)
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "left_to_janitor"),
+    [
+        ("{pytest}", [True]),
+        ("{pytest} -p xdist -n1", [True]),
+        # The second run needs the port of the first one's server, in the same seal.
+        ("{python} -c 'import pytest; [pytest.main([]) for _ in range(2)]'", [False, False]),
+        ("{python} -m seamkit run -- sh -c '{pytest} && {pytest}'", [False, False]),
+    ],
+)
+def test_the_janitor_stops_a_server_unless_a_later_run_may_need_its_port(project, command, left_to_janitor):
+    project.configure('[tool.seamkit.services]\nredis = { server = "dedicated", local_port = 6379 }')
+    project.write("conftest.py", NOTES_WHAT_IS_LEFT)
+    project.write("test_a.py", "def test_a(redis): assert redis.client.incr('runs') == 1")
+    line = command.format(python=sys.executable, pytest=f"{sys.executable} -m pytest")
+
+    result = project.run(["sh", "-c", line], env={"SEAMKIT_EGRESS": "sealed"})
+
+    assert result.ret == 0 and "LEAK" not in result.stdout.str() and "Warning" not in result.stderr.str()
+    notes = [json.loads(note) for note in (project.root / "notes").read_text().splitlines()]
+    assert [is_left for _, is_left in notes] == left_to_janitor
+    eventually(lambda: not any(start_time(pid) for pid, _ in notes), timeout=120)
 
 
 def test_each_run_has_a_password_of_its_own(tmp_path, servers):

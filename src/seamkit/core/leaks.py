@@ -5,7 +5,7 @@ import os
 import stat
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -55,6 +55,10 @@ class LeakWatch:
             yield
         finally:
             self._suspects |= _open_resources() - before
+
+    def excuse(self, process_ids: Iterable[int]) -> None:
+        """Do not name these children, which somebody else is about to stop."""
+        self._suspects -= {f"process {pid}" for pid in process_ids}
 
     def survivors(self) -> list[str]:
         """A description of each thing that appeared while watching, and is still there."""

@@ -11,6 +11,8 @@ from seamkit.plugin.state import RUN, fail_session
 from seamkit.runtime.run import RunEnding, close_run
 
 TEARDOWN_ERRORS: pytest.StashKey[list[str]] = pytest.StashKey()
+#: Whether the process ends with this run, and so does any seal in which its servers hold fixed ports.
+IS_LAST_RUN: pytest.StashKey[bool] = pytest.StashKey()
 #: By key, the version and provider of each server that was started or bridged, here or on a worker.
 SERVER_VERSIONS: pytest.StashKey[dict[str, str]] = pytest.StashKey()
 
@@ -34,7 +36,7 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     for key, server in run.servers.items():
         source = f"{server.provider}, warm" if server.keeper else server.provider
         versions[key] = f"{server.version} ({source})" if server.version else ""
-    run.workspace.defer_removal(run.project.settings)
+    run.workspace.defer_removal(run.project.settings, is_last_run=config.stash[IS_LAST_RUN])
     if not is_needed_later(config):
         errors += close_run(run)
     ending = RunEnding.of(run, errors)

@@ -36,7 +36,7 @@ from seamkit.egress.inside import (
 from seamkit.network import ipc
 from seamkit.network.ipc import in_runner
 from seamkit.network.sockets import listening_ports
-from seamkit.plugin.closing import is_needed_later, take_over
+from seamkit.plugin.closing import IS_LAST_RUN, is_needed_later, take_over
 from seamkit.plugin.state import RUN, WORKER_VARIABLE, fail_session
 from seamkit.runtime.run import Run, RunEnding
 from seamkit.runtime.sharing import StackClient
@@ -131,6 +131,9 @@ def enter_seal(config: pytest.Config, project: Project) -> None:
         config.add_cleanup(sealing.client.close)
         config.add_cleanup(sealing.offers.close)
         offer_ports_of_later_debuggers()
+    # A local worker's namespace is its own. A worker that made its seal keeps it for the next one.
+    has_own_namespace = role != SEALS_ITSELF if role else sealing.made_seal
+    config.stash[IS_LAST_RUN] = sealing.is_the_program and (has_own_namespace or not sealing.client)
 
 
 def _local_ports_are_taken(project: Project) -> bool:

@@ -15,7 +15,7 @@ import shutil
 import signal
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -99,12 +99,12 @@ def clean(folder: Path) -> list[str]:
     return found
 
 
-def stop_processes(folder: Path) -> list[str]:
-    """End the run's processes, and name those that were still running."""
+def stop_processes(folder: Path, but: Collection[int] = ()) -> list[str]:
+    """End the run's processes, except those with the ids in `but`, and name those that were still running."""
     found = _end_command(folder)
     entries = _entries(folder)
     for record in _processes(entries) + _unrecorded(entries):
-        if record.is_running():
+        if record.pid not in but and record.is_running():
             found.append(record.pid)
             record.stop()
     return [f"process {pid}" for pid in found]

@@ -22,6 +22,7 @@ from typing import Any
 
 from seamkit.config.settings import Settings
 from seamkit.core.errors import ConfigError, SeamkitError
+from seamkit.core.tasks import in_background
 from seamkit.providers import cleanup
 from seamkit.providers.cleanup import JANITOR, LINEAGE, ProcessRecord
 from seamkit.spi.owner import Owner, start_time
@@ -77,6 +78,9 @@ class Workspace:
         self._lock = threading.Lock()
         #: The containers that the janitor is to remove. None until `defer_removal` is called.
         self.left_to_janitor: list[str] | None = None
+        self._is_last_run = False
+        #: The ids of the processes that the janitor is to stop.
+        self.stopped_by_janitor: list[int] = []
 
     @property
     def folder(self) -> Path:
@@ -170,14 +174,23 @@ class Workspace:
         self._is_kept = True
         self._dismiss_janitor()
 
-    def defer_removal(self, settings: Settings) -> None:
+    def defer_removal(self, settings: Settings, *, is_last_run: bool = False) -> None:
         """Leave the slow removal of containers and data to the janitor, as this process is about to exit.
 
-        This does nothing where leaks fail the run, or where the user chose the state folder and may delete
-        it next.
+        With `is_last_run`, no later run will want the ports of the native servers, so the janitor stops those
+        too. This does nothing where leaks fail the run, or where the user chose the state folder and may
+        delete it next.
         """
         if not (settings.strict_leaks or settings.state_dir):
-            self.left_to_janitor = []
+            self.left_to_janitor, self._is_last_run = [], is_last_run
+
+    def stop_server(self, server: Child) -> None:
+        """Stop a native server, or leave that to the janitor where `defer_removal` allows it."""
+        if self._is_last_run and server.exit_status() is None:
+            self.stopped_by_janitor.append(server.pid)
+            in_background("wait", server.process.wait)  # Python warns of a child that nobody waits for.
+        else:
+            server.stop()
 
     def close(self) -> list[str]:
         """Remove all that the ledger names. Returns the leaks: the things that were still there."""
@@ -192,11 +205,12 @@ class Workspace:
             self._dismiss_janitor()
 
     def _leave_to_janitor(self, containers: list[str]) -> list[str]:
-        """Stop the processes, and wake the janitor to remove the rest. Returns the leaks."""
+        """Stop the processes that leaked, and wake the janitor to remove the rest. Returns the leaks."""
         janitor, self._janitor = self._janitor, None
         assert janitor
         try:
-            return cleanup.stop_processes(self._folder) + cleanup.leaked_containers(self._folder, containers)
+            processes = cleanup.stop_processes(self._folder, but=self.stopped_by_janitor)
+            return processes + cleanup.leaked_containers(self._folder, containers)
         finally:
             janitor.communicate(b"\n")
 

@@ -236,6 +236,7 @@ class Run:
                 step()
             except Exception as error:
                 errors.append(error)
+        self._leak_watch.excuse(self.workspace.stopped_by_janitor)
         leaks += self._leak_watch.survivors()
         self.leaks += leaks
         self.counters[LEAK_COUNTER] += len(leaks)

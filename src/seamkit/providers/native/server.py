@@ -85,7 +85,7 @@ class NativeServer(Placement):
     def stop(self) -> None:
         """End the process, with all that it started."""
         if self._child:
-            self._child.stop()
+            self._site.workspace.stop_server(self._child)
 
     def discard(self) -> None:
         """End the process, and remove its folder and its log."""
