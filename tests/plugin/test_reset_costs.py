@@ -4,6 +4,10 @@ import sys
 
 import pytest
 
+from seamkit.config.settings import Settings
+from support.netns import AS_USER
+from support.remains import Remains
+
 TYPES = """
     import threading
     from seamkit import Lease, Service, ServiceConfig
@@ -80,11 +84,12 @@ IDLE_AND_NOT = """
         "child": lambda db, pool: subprocess.run([sys.executable, "-c", CHILD, db.url, INSERT], check=True),
         "ipv6": lambda db, pool: visit(db, host="::1" if os.path.exists("/proc/net/if_inet6") else None),
         "file": lambda db, pool: visit(db, host="/tmp"),
+        "peer": lambda db, pool: peers[0].execute("select dblink_exec(%s, %s)", [db.direct_url, INSERT]),
         "flood": lambda db, pool: [pool.execute(sql) for sql in ["select"] * 1000 + [INSERT]],
     }
     INSERT = "insert into notes default values"
     CHILD = "import psycopg, sys; psycopg.connect(sys.argv[1], autocommit=True).execute(sys.argv[2])"
-    calls = []
+    calls, peers = [], []
 
     def visit(db, **options):
         with psycopg.connect(db.url, autocommit=True, **options) as connection:
@@ -102,7 +107,8 @@ IDLE_AND_NOT = """
             yield connection
 
     @pytest.mark.parametrize("route", ROUTES)
-    def test_a_write_after_idle_tests_is_undone(db, pool, clean_slate, route):
+    def test_a_write_after_idle_tests_is_undone(db, peer, pool, clean_slate, route):
+        peers.append(peer)
         for _ in range(2000):  # until an idle block costs neither a request nor a reset
             calls.clear()
             with clean_slate():
@@ -118,10 +124,16 @@ IDLE_AND_NOT = """
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the seal needs Linux")
-def test_an_idle_server_gets_no_request_and_no_later_write_is_missed(project):
+@pytest.mark.parametrize(("warm", "user"), [(False, []), (True, []), (True, AS_USER)])
+def test_an_idle_server_gets_no_request_and_no_later_write_is_missed(project, tmp_path, warm, user):
     project.configure("""
         [tool.seamkit]
         egress = "sealed"
+
+        [tool.seamkit.services.peer]
+        type = "postgres"
+        server = "dedicated"
+        migrations = { sql = "create extension dblink" }
 
         [tool.seamkit.services.db]
         type = "postgres"
@@ -131,4 +143,17 @@ def test_an_idle_server_gets_no_request_and_no_later_write_is_missed(project):
         export.DB = "{url}"
     """)
     project.write("test_it.py", IDLE_AND_NOT)
-    project.pytest().assert_outcomes(passed=5)
+    # The downloads, but no data folder that another user's initdb has made.
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/tools").symlink_to(Settings().cache / "tools")
+    remains = Remains()
+    env = remains.env | ({"SEAMKIT_CACHE_DIR": tmp_path / "cache"} if user else {})
+    seamkit = [*user, sys.executable, "-m", "seamkit"]
+    try:
+        assert not warm or project.run([*seamkit, "up"], env=env).ret == 0
+        result = project.run([*user, *project.pytest_command()], env=env)
+    finally:
+        project.run([*seamkit, "down"], env=env)
+
+    result.assert_outcomes(passed=6)
+    assert ("native, warm" in result.stdout.str()) == warm

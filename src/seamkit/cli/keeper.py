@@ -9,6 +9,7 @@ from pathlib import Path
 from seamkit.config.project import Project
 from seamkit.core.errors import SeamkitError
 from seamkit.egress.enter import Seal
+from seamkit.network.tap import spare_taps
 from seamkit.runtime.keeper import Keeper, ReservedPorts
 from seamkit.runtime.run import Run
 from seamkit.runtime.sharing import error_as_json
@@ -23,10 +24,13 @@ def _keep(root: str, provider: str, *names: str) -> None:
         project = Project.find(Path(root))
         run = Run(project)
         ports = {name: ReservedPorts() for name in names if provider == "native"}
+        taps = {}
         if ports:
-            Seal(Run(project)).end()  # With no supervisor, the namespace has no door.
+            seal = Seal(Run(project))
+            taps = {name: spare_taps() for name in names}  # Only the supervisor has the right to open them.
+            seal.end()  # With no supervisor, the namespace has no door.
         run.workspace.note_command(os.getpid())
-        Keeper(run, names, ports).start()
+        Keeper(run, names, ports, taps).start()
     except SeamkitError as error:
         os.write(reply, json.dumps(error_as_json(error)).encode())
         os._exit(1)  # The janitor removes what has started.

@@ -23,7 +23,6 @@ _CAPABILITY_VERSION_3 = 0x2008_0522
 _RTM_NEWROUTE, _REQUEST_ACK_CREATE = 24, 0x405
 _TABLE_LOCAL, _PROTO_BOOT, _SCOPE_HOST, _TYPE_LOCAL = 255, 3, 254, 2
 _RTA_OIF, _RTA_PREFSRC = 4, 7
-_SO_ATTACH_FILTER = 26
 
 
 @cache
@@ -97,14 +96,6 @@ def unmount(target: str) -> None:
 def die_with_parent() -> None:
     """Have the kernel kill this process when its parent ends."""
     _call("prctl", _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-
-
-def attach_filter(sock: socket.socket, program: bytes) -> None:
-    """Have the kernel keep only the packets that a BPF program chooses."""
-    buffer = ctypes.create_string_buffer(program)
-    sock.setsockopt(
-        socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(program) // 8, ctypes.addressof(buffer))
-    )
 
 
 def route_everything_to_loopback() -> None:

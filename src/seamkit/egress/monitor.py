@@ -20,12 +20,12 @@ from typing import Any, NamedTuple
 
 from seamkit.core.clock import wall_time
 from seamkit.core.tasks import in_background
-from seamkit.egress import linux
 from seamkit.egress.doors import Doors
 from seamkit.egress.endpoints import Endpoint, is_local
 from seamkit.egress.errors import STUB_IT, blocked
 from seamkit.egress.machine import Machine
 from seamkit.egress.namespace import RESOLVER, Namespace
+from seamkit.network.sockets import attach_filter
 
 _EVERY_PROTOCOL, _IPV4 = 3, 0x0800
 _SO_TIMESTAMP = 29
@@ -148,12 +148,12 @@ class PacketMonitor:
         self._history: deque[tuple[float, str | int]] = deque(maxlen=_MOST_REMEMBERED)
         with ExitStack() as stack:
             self._outgoing = stack.enter_context(namespace.open_socket(socket.AF_PACKET, socket.SOCK_DGRAM))
-            linux.attach_filter(self._outgoing, _OUTGOING_FILTER)
+            attach_filter(self._outgoing, _OUTGOING_FILTER)
             self._outgoing.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMP, 1)
             self._outgoing.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 22)
             self._outgoing.bind(("lo", _EVERY_PROTOCOL))
             self._refusals = stack.enter_context(namespace.open_socket(socket.AF_PACKET, socket.SOCK_DGRAM))
-            linux.attach_filter(self._refusals, _REFUSAL_FILTER)
+            attach_filter(self._refusals, _REFUSAL_FILTER)
             self._refusals.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMP, 1)
             self._refusals.bind(("lo", _IPV4))
             self._resolver = stack.enter_context(namespace.open_socket(socket.AF_INET, socket.SOCK_DGRAM))

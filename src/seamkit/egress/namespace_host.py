@@ -22,7 +22,6 @@ from seamkit.core.tasks import in_background
 from seamkit.egress.doors import AllowList, Doors
 from seamkit.egress.endpoints import Endpoint, canonical, endpoints_in, is_local
 from seamkit.egress.errors import cannot_seal
-from seamkit.egress.linux import attach_filter
 from seamkit.egress.machine import resolve
 from seamkit.egress.monitor import PacketMonitor, report
 from seamkit.egress.namespace import LOOPBACK, Namespace, connect_to_any
@@ -298,7 +297,7 @@ class NamespaceHost:
         """Hand back a socket that gets a copy of the TCP packets in here which a BPF program chooses."""
         tap = self.namespace.open_socket(family, socket.SOCK_RAW, socket.IPPROTO_TCP)
         request.handed_back.append(request.undo.enter_context(tap).fileno())
-        attach_filter(tap, bytes.fromhex(program))
+        sockets.attach_filter(tap, bytes.fromhex(program))
 
     def _answer_relay(self, request: IncomingRequest, host: str, port: int) -> bool:
         """Relay the listeners that came with the request to a server. Return False for an unknown server."""

@@ -58,7 +58,7 @@ class Entrance:
         self._refusals = 0
         self._undo = ExitStack()
         #: Tells whether anything has reached the server, by whichever way.
-        self.tap = self._undo.enter_context(closing(Tap()))
+        self.tap = self._undo.enter_context(closing(Tap(local_port)))
         #: The faults that tests can switch on. None unless the service has `faults = true`.
         self.faults: Network | None = None
         if faults:

@@ -28,6 +28,7 @@ _LISTENING = "0A"
 _NETSTAT_ROW = re.compile(r"(?m)^tcp\S*\s+\d+\s+\d+\s+\S+[.:](\d+)\s+\S+\s+LISTEN\b")
 #: Without a seal, the placeholder is a link to a socket with this ending. That proves who made it.
 SOCKET_SUFFIX = ".seamkit"
+_SO_ATTACH_FILTER = 26
 _PLACEHOLDER_TEXT = b"seamkit has a private socket here, inside a sealed test run.\n"
 
 
@@ -192,3 +193,13 @@ def remove_placeholder(path: Path) -> None:
                 is_still_there = os.path.samestat(path.stat(), os.fstat(file.fileno()))
                 if is_still_there and file.read(len(_PLACEHOLDER_TEXT) + 1) == _PLACEHOLDER_TEXT:
                     path.unlink()
+
+
+def attach_filter(sock: _socket.socket, program: bytes) -> None:
+    """Have the kernel keep only the packets that a BPF program chooses."""
+    import ctypes
+
+    buffer = ctypes.create_string_buffer(program)
+    sock.setsockopt(
+        _socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(program) // 8, ctypes.addressof(buffer))
+    )

@@ -1,8 +1,9 @@
 """Shows that nobody has sent anything to a server, without asking the server.
 
 A native server inside the seal can be reached only through the seal's loopback. A "tap" is a raw socket to
-which the kernel copies the first bytes of each packet that goes to or from the server's ports. Any other
-server, such as a container, has ways in that no tap sees, so it is asked after every test.
+which the kernel copies the first bytes of each packet that goes to or from the server's ports. A warm
+dedicated server is in its keeper's namespace, so it gets a second tap there. Any other server, such as a
+container, has ways in that no tap sees, so it is asked after every test.
 """
 
 import socket
@@ -10,12 +11,14 @@ import struct
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing, suppress
 from socket import SocketType
-from typing import Any, Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from seamkit.core.clock import monotonic
 from seamkit.network import ipc, sockets
 
 T = TypeVar("T")
+#: By address family.
+SpareTaps = dict[int, SocketType]
 #: Seconds after which the server is asked all the same, because it may change its data by itself.
 _LONGEST_TRUST = 1.0
 #: The idle tests after which a tap is opened. That takes as long as asking a few times.
@@ -30,10 +33,22 @@ _LOST = 0
 brief_connections: set[int] = set()
 
 
+class ServerSockets(NamedTuple):
+    """What a tap must know of a server's sockets."""
+
+    #: The ports at which it listens. There are none for a server that has a socket file too.
+    ports: list[int]
+    families: list[int]
+    #: The client ports of its connections to itself.
+    inner_ports: list[int]
+
+
 class Tap:
     """Watches one server. Until it is open, it proves nothing, and `activity` always asks."""
 
-    def __init__(self) -> None:
+    def __init__(self, local_port: int | None = None) -> None:
+        self._local_port = local_port
+        self._keeper: str | None = None
         self._sockets: list[SocketType] = []
         self._server_ports: set[int] = set()
         #: The client ports of `brief_connections`, and of the server's own connections to itself.
@@ -46,13 +61,13 @@ class Tap:
         self._own_ports: set[int] = set()
         self._trusted_until = 0.0
 
-    def note_idle_test(self, server_pid: int) -> None:
+    def note_idle_test(self, server_pid: int, keeper: str | None) -> None:
         """Open the tap once that is worth while, if it would see all the server's requests."""
         self._idle_tests += 1
         if self._idle_tests == _WORTHWHILE and ipc.is_inside():
-            self._server_pid = server_pid
+            self._server_pid, self._keeper = server_pid, keeper
             with suppress(OSError):
-                self._open(_sockets_of(server_pid))
+                self._open(self._look_at_server())
 
     def mark(self) -> None:
         """Begin the time that `is_silent` speaks of."""
@@ -76,8 +91,7 @@ class Tap:
         brief_connections.clear()
         answer = ask()
         if answer == "none" and self._calls_itself and not self._knows_inner_ports:
-            held = _sockets_of(self._server_pid)
-            self._ignored_ports |= {found.laddr[1] for found in held if found.raddr} - self._server_ports
+            self._ignored_ports.update(self._look_at_server().inner_ports)
             self._knows_inner_ports = True
         self._ports_while_asking = self._take_client_ports() - brief_connections
         self._ignored_ports |= brief_connections  # The server has yet to close its end.
@@ -95,18 +109,26 @@ class Tap:
             self._sockets.pop().close()
         self._has_packets_since_mark = True
 
-    def _open(self, held: list[Any]) -> None:
-        listeners = [found for found in held if found.status == "LISTEN"]
-        if not listeners or any(found.family == socket.AF_UNIX and found.laddr for found in held):
+    def _look_at_server(self) -> ServerSockets:
+        if self._keeper:
+            return ServerSockets(*ipc.ask("sockets", self._server_pid, to=self._keeper)[0])
+        return sockets_of(self._server_pid)
+
+    def _open(self, server: ServerSockets) -> None:
+        if not server.ports:
             return
-        ports = self._server_ports = {found.laddr.port for found in listeners}
-        self._calls_itself = any(found.raddr and found.raddr[1] in ports for found in held)
+        self._server_ports, self._calls_itself = set(server.ports), bool(server.inner_ports)
+        if self._keeper and self._local_port:
+            self._server_ports.add(self._local_port)
         with ExitStack() as unless_working, closing(sockets.listening(("127.0.0.1", 0))) as trial:
             unless_working.callback(self.close)
-            for family in {socket.AF_INET, *(found.family for found in listeners)}:
-                program = _packet_filter(family, [*ports, trial.getsockname()[1]])
-                self._sockets.append(SocketType(fileno=ipc.ask("tap", family, program.hex())[1][0]))
-                self._sockets[-1].setblocking(False)
+            for family in {socket.AF_INET, *server.families}:
+                program = _packet_filter(family, [*self._server_ports, trial.getsockname()[1]]).hex()
+                self._sockets.append(_ask_for_tap(family, program))
+                # That one sees a request even while a relay still holds it, and the keeper's sees all others.
+                if self._keeper:
+                    program = _packet_filter(family, server.ports).hex()
+                    self._sockets.append(_ask_for_tap(family, program, self._server_pid, to=self._keeper))
             sockets.connect(trial.getsockname()).close()
             if trial.getsockname()[1] in self._take_client_ports():  # so it is on this very loopback
                 unless_working.pop_all()
@@ -136,16 +158,37 @@ class Tap:
         return ports
 
 
-def _sockets_of(pid: int) -> list[Any]:
+def spare_taps() -> SpareTaps:
+    """Taps in this seal that get no packet until they are given a filter."""
+    taps: SpareTaps = {}
+    for family in (socket.AF_INET, socket.AF_INET6):
+        with suppress(OSError):
+            taps[family] = _ask_for_tap(family, _packet_filter(family, ()).hex())
+    return taps
+
+
+def _ask_for_tap(*arguments: object, to: str = ipc.CONTROL_SOCKET) -> SocketType:
+    tap = SocketType(fileno=ipc.ask("tap", *arguments, to=to)[1][0])
+    tap.setblocking(False)
+    return tap
+
+
+def sockets_of(pid: int) -> ServerSockets:
     """The sockets that a server, or the child of its start script, has in this namespace."""
     import psutil
 
+    held = []
     with suppress(psutil.Error):
         server = psutil.Process(pid)
         for process in [server, *server.children()]:
             if held := process.net_connections("all"):
-                return held
-    return []
+                break
+    if any(found.family == socket.AF_UNIX and found.laddr for found in held):
+        return ServerSockets([], [], [])
+    listeners = [found for found in held if found.status == "LISTEN"]
+    ports = [found.laddr[1] for found in listeners]
+    inner_ports = [found.laddr[1] for found in held if found.raddr and found.raddr[1] in ports]
+    return ServerSockets(ports, [found.family for found in listeners], inner_ports)
 
 
 def _packet_filter(family: int, ports: Collection[int]) -> bytes:

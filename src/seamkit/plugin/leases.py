@@ -159,7 +159,7 @@ class TestLeases:
         self._has_recorded_usage = False  # `clean_slate` goes on with the test
         for key, lease in self.leases.items():
             if key not in self.worker.dirty and lease.watches_packets and lease.server.pid:
-                lease.entrance.tap.note_idle_test(lease.server.pid)
+                lease.entrance.tap.note_idle_test(lease.server.pid, lease.server.keeper)
             # The relay of the faults may still hold a request.
             if key in self.asked and (lease.entrance.faults or not lease.entrance.tap.is_silent()):
                 self.worker.dirty.add(key)

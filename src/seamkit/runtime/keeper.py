@@ -28,6 +28,7 @@ from seamkit.core.tasks import in_background
 from seamkit.network import doorway, ipc, sockets
 from seamkit.network.ipc import IncomingRequest
 from seamkit.network.relay import Relay
+from seamkit.network.tap import SpareTaps, sockets_of
 from seamkit.providers.compose.project import ComposeProject
 from seamkit.providers.compose.server import ComposeServer
 from seamkit.providers.native.confinement import Confinement
@@ -66,11 +67,14 @@ class ReservedPorts(Confinement):
 
 
 class Keeper:
-    """Keeps the servers of these names. Those that have `ports` are native, and the others containers."""
+    """Keeps the servers of these names. Those with `ports` and `taps` are native, the others containers."""
 
-    def __init__(self, run: Run, names: Sequence[str], ports: dict[str, ReservedPorts]) -> None:
+    def __init__(
+        self, run: Run, names: Sequence[str], ports: dict[str, ReservedPorts], taps: dict[str, SpareTaps]
+    ) -> None:
         self._run = run
         self._ports = ports
+        self._taps = taps
         self._compose = ComposeProject(run.workspace)
         self._socket = run.workspace.folder / "keeper.sock"
         self._lock = threading.Lock()
@@ -99,6 +103,8 @@ class Keeper:
             "offer": lambda request, name, keep: self._slots[name].offer(request, keep=keep),
             "restart": lambda _, name: self._restart(name),
             "ended_in_order": self._ended_in_order,
+            "sockets": lambda _, pid: sockets_of(pid),
+            "tap": self._lend_tap,
         }
         ipc.serve_requests(socket.socket(fileno=listener.detach()), answers)
 
@@ -126,6 +132,12 @@ class Keeper:
         request.undo.callback(slot.take_back)
         slot.lend(self._socket.parent, worker)
         return asdict(self._records[name][0])
+
+    def _lend_tap(self, request: IncomingRequest, family: int, program: str, pid: int) -> None:
+        """Hand back the tap of the server with this process id, set to the packets that `program` chooses."""
+        [name] = (name for name, (server, _) in list(self._records.items()) if server.pid == pid)
+        sockets.attach_filter(self._taps[name][family], bytes.fromhex(program))
+        request.handed_back.append(self._taps[name][family].fileno())
 
     def _restart(self, name: str) -> dict[str, Any]:
         self._slots[name].restart()
