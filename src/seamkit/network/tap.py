@@ -49,6 +49,9 @@ class Tap:
     def __init__(self, local_port: int | None = None) -> None:
         self._local_port = local_port
         self._keeper: str | None = None
+        #: The client ports of the connections that have begun in the keeper's namespace during a question.
+        self._begun_at_keeper: set[int] = set()
+        self._keepers_sockets: list[SocketType] = []
         self._sockets: list[SocketType] = []
         self._server_ports: set[int] = set()
         #: The client ports of `brief_connections`, and of the server's own connections to itself.
@@ -89,12 +92,18 @@ class Tap:
         earlier = set() if self._has_packets_since_asking else self._ports_while_asking
         self._has_packets_since_asking, self._trusted_until = True, 0.0
         brief_connections.clear()
+        self._begun_at_keeper.clear()
         answer = ask()
         if answer == "none" and self._calls_itself and not self._knows_inner_ports:
             self._ignored_ports.update(self._look_at_server().inner_ports)
             self._knows_inner_ports = True
-        self._ports_while_asking = self._take_client_ports() - brief_connections
-        self._ignored_ports |= brief_connections  # The server has yet to close its end.
+        ports = self._take_client_ports()
+        brief = ports & brief_connections
+        # The relay makes one connection for each. If there are no more than that, none is a client's.
+        if len(self._begun_at_keeper) == len(brief):
+            brief |= self._begun_at_keeper
+        self._ports_while_asking = ports - brief
+        self._ignored_ports |= brief | brief_connections  # The server has yet to close its end.
         if answer == "none":
             # A client's request may arrive just too late for an answer, and then shows in the next one.
             self._own_ports |= earlier - {_LOST}
@@ -129,6 +138,7 @@ class Tap:
                 if self._keeper:
                     program = _packet_filter(family, server.ports).hex()
                     self._sockets.append(_ask_for_tap(family, program, self._server_pid, to=self._keeper))
+                    self._keepers_sockets.append(self._sockets[-1])
             sockets.connect(trial.getsockname()).close()
             if trial.getsockname()[1] in self._take_client_ports():  # so it is on this very loopback
                 unless_working.pop_all()
@@ -149,6 +159,8 @@ class Tap:
                     if flags & _SYN:  # The port may have another owner now.
                         self._own_ports.discard(port)
                         self._ignored_ports.discard(port)
+                        if tap in self._keepers_sockets:
+                            self._begun_at_keeper.add(port)
                     if port not in self._ignored_ports:
                         ports.add(port)
             dropped += struct.unpack("9I", tap.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 36))[-1]
