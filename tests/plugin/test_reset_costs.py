@@ -73,6 +73,30 @@ def test_leases_are_reset_side_by_side_after_what_writes_to_them(project):
     result.stdout.fnmatch_lines(["*RESET_FAILED*clean two*two is stuck*"])
 
 
+def test_outside_a_class_a_class_fixture_costs_no_checkpoint(project):
+    project.configure("[tool.seamkit.services.redis]")
+    project.write(
+        "test_it.py",
+        """
+        import pytest
+
+        @pytest.fixture(scope="class", autouse=True)
+        def counted(redis):
+            return redis.client.incr("count")
+
+        @pytest.mark.parametrize("again", range(2))
+        def test_alone(redis, counted, again):
+            assert (counted, len(redis.states)) == (1, 1)
+
+        class TestInAClass:
+            @pytest.mark.parametrize("again", range(2))
+            def test_shared(self, redis, counted, again):
+                assert (counted, redis.client.incr("count"), len(redis.states)) == (1, 2, 2)
+        """,
+    )
+    project.pytest().assert_outcomes(passed=4)
+
+
 IDLE_AND_NOT = """
     import os, subprocess, sys
     import psycopg, pytest

@@ -173,7 +173,7 @@ def pytest_fixture_setup(fixturedef: Any, request: pytest.FixtureRequest) -> Gen
     if item is None or not runs_tests(request.config.option):
         return (yield)
     test = item.stash[TEST_LEASES]
-    if request.scope == "function":
+    if request.node is item:  # Outside a class, a fixture with the scope "class" also ends with the test.
         with _abandoning_on_failure(fixturedef):
             _start_lazy_processes(test, test.leases)
         test.has_own_state = True
