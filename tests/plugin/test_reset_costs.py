@@ -181,3 +181,47 @@ def test_an_idle_server_gets_no_request_and_no_later_write_is_missed(project, tm
 
     result.assert_outcomes(passed=6)
     assert ("native, warm" in result.stdout.str()) == warm
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the seal needs Linux")
+def test_an_idle_warm_kafka_is_not_asked_and_no_later_record_is_missed(project):
+    project.configure("""
+        [tool.seamkit]
+        egress = "sealed"
+        services.kafka = { server = "dedicated", local_port = 9092, topics = ["orders"] }
+    """)
+    project.write(
+        "test_it.py",
+        """
+        from confluent_kafka import Producer
+        from seamkit.network import tap
+
+        tap._LONGEST_TRUST = 3600
+
+        def test_it(kafka, clean_slate, monkeypatch):
+            questions, ask = [], kafka._restorer.activity
+            monkeypatch.setattr(kafka._restorer, "activity", lambda state: questions.append(1) or ask(state))
+            for _ in range(500):  # until an idle block costs no question
+                questions.clear()
+                with clean_slate():
+                    pass
+                if not questions:
+                    break
+            assert not questions
+            with clean_slate():
+                producer = Producer({"bootstrap.servers": "localhost:9092"})
+                producer.produce("orders", b"an order")
+                assert producer.flush(60) == 0
+            assert kafka.records("orders") == []
+        """,
+    )
+    remains = Remains()
+    try:
+        assert project.cli("up", env=remains.env).ret == 0
+        result = project.pytest(env=remains.env)
+    finally:
+        project.cli("down", env=remains.env)
+
+    result.assert_outcomes(passed=1)
+    assert "native, warm" in result.stdout.str()

@@ -29,6 +29,8 @@ _SKIP_IPV4_HEADER, _SKIP_NOTHING, _LOAD_BYTE, _LOAD_PORT = 0xB1, 0x01, 0x50, 0x4
 _IF_ANY_BIT, _IF_EQUAL, _RETURN = 0x45, 0x15, 0x06
 #: Stands for the ports of the packets that did not fit into the queue.
 _LOST = 0
+#: Added to a client's port in the keeper's namespace, where the same number may be another client's.
+_AT_KEEPER = 1 << 16
 #: A type that opens connections only to ask its server puts their client ports here.
 brief_connections: set[int] = set()
 
@@ -120,7 +122,8 @@ class Tap:
 
     def _look_at_server(self) -> ServerSockets:
         if self._keeper:
-            return ServerSockets(*ipc.ask("sockets", self._server_pid, to=self._keeper)[0])
+            ports, families, inner_ports = ipc.ask("sockets", self._server_pid, to=self._keeper)[0]
+            return ServerSockets(ports, families, [port + _AT_KEEPER for port in inner_ports])
         return sockets_of(self._server_pid)
 
     def _open(self, server: ServerSockets) -> None:
@@ -151,15 +154,16 @@ class Tap:
         """Empty the queues, and return the client's port of each packet."""
         ports, dropped = set(), 0
         for tap in self._sockets:
+            offset = _AT_KEEPER if tap in self._keepers_sockets else 0
             with suppress(BlockingIOError):
                 while packet := tap.recv(128):
                     start = 4 * (packet[0] & 15) if tap.family == socket.AF_INET else 0
                     source, destination, flags = struct.unpack_from("!HH9xB", packet, start)
-                    port = destination if source in self._server_ports else source
+                    port = offset + (destination if source in self._server_ports else source)
                     if flags & _SYN:  # The port may have another owner now.
                         self._own_ports.discard(port)
                         self._ignored_ports.discard(port)
-                        if tap in self._keepers_sockets:
+                        if offset:
                             self._begun_at_keeper.add(port)
                     if port not in self._ignored_ports:
                         ports.add(port)
