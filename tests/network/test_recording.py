@@ -147,10 +147,12 @@ def test_the_secrets_in_redis_commands_are_masked(faulty):
         "SET shop:api_token hunter2 EX 60": "SET shop:api_token *** EX 60",
         "CONFIG SET masterauth hunter2": "CONFIG SET masterauth ***",
         "ACL SETUSER bob on >hunter2": "ACL SETUSER bob on ***",
+        "MIGRATE localhost 1 a 0 1 AUTH hunter2": "MIGRATE localhost 1 a 0 1 AUTH ***",
+        "MIGRATE localhost 1 a 0 1 AUTH2 bob hunter2": "MIGRATE localhost 1 a 0 1 AUTH2 *** ***",
     }
     with cache.recording() as seen:
         for command in commands:
-            with suppress(redis.RedisError):  # A shared server refuses the last two.
+            with suppress(redis.RedisError):  # A shared server refuses all but the first two.
                 cache.client.execute_command(*command.split())
     assert seen == list(commands.values())
 
