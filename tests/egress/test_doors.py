@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -436,6 +437,9 @@ def test_pdb_gives_addresses_that_work_from_another_terminal_until_it_is_left(ne
         print("continue", file=keys, flush=True)
         assert any(line.endswith("left\n") for line in run.stdout)
         assert name_at(urls["cache"]) == []
+    # If it were killed, its ledger could be deleted before its janitor had stopped the servers.
+    os.killpg(run.pid, signal.SIGINT)
+    run.communicate()
 
 
 def test_seamkit_run_follows_egress(near, outside, as_whom):
