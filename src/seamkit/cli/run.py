@@ -40,6 +40,7 @@ def run(
     from seamkit.config.project import Project
     from seamkit.core.errors import ConfigError
     from seamkit.egress.enter import Seal
+    from seamkit.egress.errors import why_no_seal
     from seamkit.network import ipc
     from seamkit.runtime.run import Run
 
@@ -59,7 +60,7 @@ def run(
     try:
         made = Seal(Run(project))
     except ConfigError as error:
-        why_not = error.cause.removeprefix("cannot seal this run: ")
+        why_not = why_no_seal(error.cause)
         if ipc.in_runner():
             raise typer.Exit(_run_without_doors(project, command, service, why_not)) from None
         if insists:

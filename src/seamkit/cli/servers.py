@@ -32,6 +32,7 @@ def up(
 ) -> None:
     """Start the services and leave them running, so that pytest starts at once."""
     from seamkit.config.project import Project
+    from seamkit.egress.errors import why_no_seal
     from seamkit.egress.namespace import why_impossible
     from seamkit.runtime.upkeep import bring_up
 
@@ -43,7 +44,7 @@ def up(
         if run.stack.warm and run.stack.warm.names(service):
             lines.append(f"{key}: {_describe_state(run, key)}")
         elif no_seal and service.dedicated and service.has_server and key in (services or [key]):
-            why = no_seal.removeprefix("cannot seal this run: ")
+            why = why_no_seal(no_seal)
             lines.append(f"{key}: {_DEDICATED}. Only Docker or a seal can hide it, and {why}")
     print("\n".join(lines) or "nothing to start")
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from seamkit.runtime.run import Run
 
 
+_CANNOT_SEAL = "cannot seal this run: "
 STUB_IT = "Stub the partner, or configure it as a service"
 _MOST_KEPT = 20
 _MOST_REMEMBERED = 100_000
@@ -74,7 +75,12 @@ def skipped_after(attempts: list[str], reason: str) -> RuleViolation:
 
 def cannot_seal(why: str, remedy: str) -> ConfigError:
     """The error for a run that cannot be sealed here."""
-    return ConfigError("INTEGRATION.SEAL_IMPOSSIBLE", f"cannot seal this run: {why}", remedy=remedy)
+    return ConfigError("INTEGRATION.SEAL_IMPOSSIBLE", f"{_CANNOT_SEAL}{why}", remedy=remedy)
+
+
+def why_no_seal(cause: str) -> str:
+    """The `why` in the cause of a `cannot_seal` error, for a sentence of the caller's own."""
+    return cause.removeprefix(_CANNOT_SEAL)
 
 
 def cannot_offer(key: str, address: str, error: OSError) -> ConfigError:

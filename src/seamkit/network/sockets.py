@@ -20,8 +20,6 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from seamkit.network import sockets
-
 Address = tuple[str, int] | str
 _open: "weakref.WeakSet[Socket]" = weakref.WeakSet()
 _LISTENING = "0A"
@@ -184,7 +182,7 @@ def remove_placeholder(path: Path) -> None:
             target = str(path.readlink())
             if target.endswith(SOCKET_SUFFIX):
                 try:
-                    sockets.connect(target, 1).close()
+                    connect(target, 1).close()
                 except (FileNotFoundError, ConnectionRefusedError):
                     path.unlink()
         elif path.is_file():

@@ -23,7 +23,7 @@ from seamkit.core.errors import ConfigError
 from seamkit.egress import development, linux, unsealed
 from seamkit.egress.callers import frames_outwards
 from seamkit.egress.endpoints import endpoints_in, is_local
-from seamkit.egress.errors import cannot_seal, print_to_stderr
+from seamkit.egress.errors import cannot_seal, print_to_stderr, why_no_seal
 from seamkit.egress.inside import (
     SealClient,
     debugger_follows_forks,
@@ -173,7 +173,7 @@ def _make_seal(config: pytest.Config, project: Project, sealing: Sealing, *, is_
         except ConfigError as error:
             if is_required:
                 raise
-            sealing.why_not = error.cause.removeprefix("cannot seal this run: ")
+            sealing.why_not = why_no_seal(error.cause)
             return
     _keep_until_exit(new_seal, sealing)
     if is_worker or not sealing.is_the_program:  # execnet's socket server runs one worker after another
